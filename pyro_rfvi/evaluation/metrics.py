@@ -1,0 +1,125 @@
+"""Scores for classification and novelty detection. They take tensors on any device, and work in float64."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+
+class Reliability(NamedTuple):
+    """Means and counts per bin, each (bins,). The means of an empty bin are NaN."""
+
+    confidence: Tensor
+    accuracy: Tensor
+    counts: Tensor
+
+
+class CoverageCurve(NamedTuple):
+    """The accuracy on the most certain 1/N, 2/N, ..., 1 of the examples, each (N,)."""
+
+    coverage: Tensor
+    accuracy: Tensor
+
+
+def accuracy(probs: Tensor, y: Tensor) -> float:
+    """The share of rows of `probs` (N, Q) whose most probable class is `y` (N,)."""
+    probs, y = _labelled(probs, y)
+    return (probs.argmax(1) == y).double().mean().item()
+
+
+def brier(probs: Tensor, y: Tensor) -> float:
+    """The mean squared distance from `probs` (N, Q) to the one-hot `y` (N,): 0 at best, 2 at worst."""
+    probs, y = _labelled(probs, y)
+    return (probs - torch.zeros_like(probs).scatter(1, y[:, None], 1)).square().sum(1).mean().item()
+
+
+def reliability(confidence: Tensor, correct: Tensor, bins: int = 15) -> Reliability:
+    """Group predictions (N,) by confidence, into equal bins (low, high] of the unit interval."""
+    confidence, correct = _paired(confidence=confidence, correct=correct)
+    if bins < 1:
+        raise ValueError(f"bins must be 1 or more; got {bins}.")
+    if confidence.min() < 0 or confidence.max() > 1 + 1e-4:  # a mean of probabilities can round to above 1
+        raise ValueError(
+            f"confidence spans {confidence.min():g} to {confidence.max():g}; pass probabilities, not logits."
+        )
+    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    counts = index.bincount(minlength=bins)
+    return Reliability(
+        index.bincount(confidence, bins) / counts, index.bincount(correct, bins) / counts, counts
+    )
+
+
+def ece(confidence: Tensor, correct: Tensor, bins: int = 15) -> float:
+    """Expected calibration error: Σ_bins (share of examples) · |mean confidence - accuracy|."""
+    table = reliability(confidence, correct, bins)
+    return ((table.counts * (table.confidence - table.accuracy).abs()).nansum() / table.counts.sum()).item()
+
+
+def coverage_curve(correct: Tensor, uncertainty: Tensor) -> CoverageCurve:
+    """Accuracy as examples (N,) are admitted, most certain first.
+
+    Equally uncertain examples share their mean accuracy, so the order of the rows never matters.
+    """
+    correct, uncertainty = _paired(correct=correct, uncertainty=uncertainty)
+    _, tie, sizes = uncertainty.unique(return_inverse=True, return_counts=True)
+    hits = (tie.bincount(correct) / sizes).repeat_interleave(sizes).cumsum(0)
+    admitted = torch.ones_like(hits).cumsum(0)
+    return CoverageCurve(admitted / len(hits), hits / admitted)
+
+
+def selective_auc(correct: Tensor, uncertainty: Tensor) -> float:
+    """The area under `coverage_curve`, as N steps of width 1/N: 1 if every answer is correct."""
+    return coverage_curve(correct, uncertainty).accuracy.mean().item()
+
+
+def auroc(ordinary: Tensor, foreign: Tensor) -> float:
+    """The chance that a foreign input (M,) scores higher than an ordinary one (N,); a tie counts half."""
+    ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
+    is_foreign = torch.cat([torch.zeros_like(ordinary), torch.ones_like(foreign)])
+    return float(roc_auc_score(is_foreign.numpy(), torch.cat([ordinary, foreign]).numpy()))
+
+
+def fpr95(ordinary: Tensor, foreign: Tensor) -> float:
+    """The share of `foreign` (M,) accepted by the lowest threshold that accepts 95% of `ordinary` (N,).
+
+    Higher scores are stranger, and a score at the threshold is accepted.
+    """
+    ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
+    threshold = ordinary.kthvalue(math.ceil(95 * len(ordinary) / 100)).values
+    return (foreign <= threshold).double().mean().item()
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    """A float64 copy on the CPU, of values that a score can be computed from."""
+    values = values.detach().cpu().double()
+    if not values.numel():
+        raise ValueError(f"{name} is empty; a score needs at least one example.")
+    if not values.isfinite().all():
+        raise ValueError(
+            f"{name} holds NaN or infinity; check the inputs, and that training did not diverge."
+        )
+    return values
+
+
+def _vector(name: str, values: Tensor) -> Tensor:
+    if values.dim() == 0 or values.numel() != len(values):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; pass one value per example, (N,).")
+    return _finite(name, values).flatten()
+
+
+def _paired(**named: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = (_vector(name, values) for name, values in named.items())
+    if len(first) != len(second):
+        raise ValueError(f"{' and '.join(named)} must be equally long; got {len(first)} and {len(second)}.")
+    return first, second
+
+
+def _labelled(probs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    probs, y = _finite("probs", probs), _vector("y", y)
+    if probs.dim() != 2 or len(probs) != len(y):
+        raise ValueError(f"probs has shape {tuple(probs.shape)}; for these labels it must be ({len(y)}, Q).")
+    if (strays := y[y != y.round().clamp(0, probs.shape[1] - 1)]).numel():
+        raise ValueError(f"y holds {strays[0]:g}; labels must be integers in 0..{probs.shape[1] - 1}.")
+    return probs, y.long()
