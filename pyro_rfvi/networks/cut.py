@@ -1,8 +1,9 @@
 """Splitting a network into a backbone, x → h, and its last Linear layer, h → f."""
 
 import copy
+import threading
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from pyro_rfvi.modes import evaluating, seeded
 _REMEDY = (
     "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
 )
+_tapped = threading.local()  # carries features from a `_Tap` to its `Backbone`, within one forward pass
 
 
 def cut_head(network: nn.Module, example_input: Inputs) -> tuple[nn.Module, nn.Linear]:
@@ -47,10 +49,7 @@ def cut_head(network: nn.Module, example_input: Inputs) -> tuple[nn.Module, nn.L
 
 
 class Backbone(nn.Module):
-    """A network that stops where its head was, and returns the features (B, H) that reach it.
-
-    An identity in the head's place would not do: whatever follows expects outputs, not features.
-    """
+    """A network without its head, which returns the features (B, H) that the head would have received."""
 
     def __init__(self, network: nn.Module, head: nn.Linear) -> None:
         super().__init__()
@@ -59,23 +58,27 @@ class Backbone(nn.Module):
         self.training = network.training
         for name, layer in list(self.named_modules(remove_duplicate=False)):
             if layer is head:
-                self.set_submodule(name, _Stop().train(head.training))
+                self.set_submodule(name, _Tap(head.out_features).train(head.training))
 
     def forward(self, x: Inputs, /) -> Tensor:
-        try:
-            inputs.call(self.network, x)
-        except _Reached as reached:
-            return reached.args[0].reshape(inputs.count(x), self.num_features)
-        raise RuntimeError(f"The network's last Linear layer did not run on this batch. {_REMEDY}")
+        _tapped.features = None
+        inputs.call(self.network, x)
+        features, _tapped.features = _tapped.features, None
+        if features is None:
+            raise RuntimeError(f"The network's last Linear layer did not run on this batch. {_REMEDY}")
+        return features.reshape(inputs.count(x), self.num_features)
 
 
-class _Reached(Exception):
-    """Carries the features out of the forward pass, leaving no state for threads to share."""
+class _Tap(nn.Module):
+    """Stands in for the head. An identity would not do: the code after it expects outputs, not features."""
 
+    def __init__(self, out_features: int) -> None:
+        super().__init__()
+        self.out_features = out_features
 
-class _Stop(nn.Module):
-    def forward(self, input: Tensor) -> NoReturn:
-        raise _Reached(input)
+    def forward(self, input: Tensor) -> Tensor:
+        _tapped.features = input
+        return input.new_zeros(*input.shape[:-1], self.out_features)
 
 
 def _last_linear(network: nn.Module, x: Inputs) -> nn.Linear:
