@@ -1,0 +1,90 @@
+import json
+import pickle
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import ExifTags, Image
+from torch.testing import assert_close
+
+from pyro_rfvi.images import Preprocessing, is_image
+from pyro_rfvi.networks import from_timm
+
+PIXELS = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
+PHOTO = Image.fromarray(PIXELS)
+UNCHANGED = Preprocessing((3, 12, 20), "bilinear", (0, 0, 0), (1, 1, 1), crop_pct=1.0, crop_mode="squash")
+
+
+def tensor(pixels):
+    return torch.tensor(np.atleast_3d(pixels)).permute(2, 0, 1) / 255
+
+
+def through_file(image, path, **options):
+    image.save(path, **options)
+    with Image.open(path) as opened:
+        return UNCHANGED(opened)
+
+
+@pytest.mark.parametrize("name", ["test_resnet.r160_in1k", "test_vit.r160_in1k"])
+def test_equals_timms_own_transform(name):
+    network, preprocessing = from_timm(name, 3, pretrained=False)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network), is_training=False)
+    assert torch.equal(preprocessing(PHOTO), transform(PHOTO))
+
+
+def test_normalises_on_the_cpu_whatever_the_default_device():
+    with torch.device("meta"):
+        x = replace(UNCHANGED, mean=(0.5,) * 3, std=(0.25,) * 3)(PHOTO)
+    assert_close(x, (tensor(PIXELS) - 0.5) / 0.25)
+
+
+def test_survives_json_and_pickle():
+    assert Preprocessing(**json.loads(json.dumps(asdict(UNCHANGED)))) == UNCHANGED
+    assert pickle.loads(pickle.dumps(UNCHANGED)) == UNCHANGED
+
+
+def test_turns_a_rotated_photo_upright(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # to be shown a quarter turn clockwise
+    on_its_side = Image.fromarray(np.rot90(PIXELS))
+    assert_close(through_file(on_its_side, tmp_path / "photo.png", exif=exif), tensor(PIXELS))
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGBA", "png"), ("CMYK", "tiff")])
+def test_colour_files_keep_their_colours(mode, suffix, tmp_path):
+    assert_close(through_file(PHOTO.convert(mode), tmp_path / f"photo.{suffix}"), tensor(PIXELS))
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)], ids=["8 bits", "16 bits"])
+def test_grey_files_fill_three_channels(scale, tmp_path):
+    grey = PIXELS[..., 0]
+    x = through_file(Image.fromarray(grey * scale), tmp_path / "grey.png")
+    assert_close(x, tensor(grey).expand(3, -1, -1))
+
+
+@pytest.mark.parametrize("options", [{}, {"transparency": 0}, {"transparency": bytes([0, 128, 255])}])
+def test_palette_files_give_colours_not_indices(options, tmp_path):
+    image = PHOTO.quantize(8)
+    colours = np.array(image.getpalette(), dtype=np.uint8).reshape(-1, 3)[np.array(image)]
+    assert_close(through_file(image, tmp_path / "palette.png", **options), tensor(colours))
+
+
+def test_one_channel_networks_get_luminance():
+    x = replace(UNCHANGED, input_size=(1, 12, 20), mean=(0,), std=(1,))(PHOTO)
+    assert_close(x, tensor(PIXELS @ [0.299, 0.587, 0.114]).float(), rtol=0, atol=1 / 255)
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="PIL image, got str"):
+        UNCHANGED("photo.png")
+    with pytest.raises(ValueError, match="mode 'F' has no fixed range"):
+        UNCHANGED(PHOTO.convert("F"))
+    with pytest.raises(ValueError, match=r"1 or 3 channels.*\(4, 8, 8\)"):
+        replace(UNCHANGED, input_size=(4, 8, 8))
+
+
+def test_is_image():
+    assert is_image(PHOTO)
+    assert not any(is_image(value) for value in (PIXELS, tensor(PIXELS), [PHOTO], "photo.png", None))
