@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_rfvi import inputs
-from pyro_rfvi.inputs import Inputs
-from pyro_rfvi.modes import evaluating, seeded
+from .. import inputs
+from ..inputs import Inputs
+from ..modes import evaluating, seeded
 
-_REMEDY = (
-    "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
-)
+_REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
 _tapped = threading.local()  # carries features from a `_Tap` to its `Backbone`, within one forward pass
 
 
@@ -42,9 +40,7 @@ def cut_head(network: nn.Module, example_input: Inputs) -> tuple[nn.Module, nn.L
     backbone = Backbone(network, head)
     actual = nn.functional.linear(_run(backbone, x), head.weight, head.bias)
     if not torch.allclose(actual.flatten(), expected.flatten().to(actual), 1e-3, 1e-4, equal_nan=True):
-        raise ValueError(
-            f"The last layer, a {type(head).__name__}, does not compute weight·h + bias. {_REMEDY}"
-        )
+        raise ValueError(f"The last layer, a {type(head).__name__}, does not compute weight·h + bias. {_REMEDY}")
     return backbone, head
 
 
@@ -109,9 +105,7 @@ def _check_head_is_output(network: nn.Module, head: nn.Linear, x: Inputs) -> Non
     The head's own output would prove little: it may be all zeros, or happen to pass through a ReLU.
     """
     size = inputs.count(x) * head.out_features
-    ramp = torch.linspace(
-        -100, 100, size, dtype=head.weight.dtype, device=head.weight.device
-    ).requires_grad_()
+    ramp = torch.linspace(-100, 100, size, dtype=head.weight.dtype, device=head.weight.device).requires_grad_()
     with head.register_forward_hook(lambda _, __, f: ramp.view_as(f).clone()):
         output = _run(network, x, grad=True)
     if not torch.equal(output.flatten().to(ramp), ramp):

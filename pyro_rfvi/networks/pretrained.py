@@ -4,7 +4,7 @@ from difflib import get_close_matches
 
 from torch import nn
 
-from pyro_rfvi.images import Preprocessing
+from ..images import Preprocessing
 
 
 def from_timm(name: str, num_outputs: int, *, pretrained: bool = True) -> tuple[nn.Module, Preprocessing]:
@@ -22,11 +22,7 @@ def from_timm(name: str, num_outputs: int, *, pretrained: bool = True) -> tuple[
     _check_name(name)
     network = timm.create_model(name, pretrained=pretrained, num_classes=num_outputs)
     head = network.get_classifier()
-    if (
-        pretrained
-        and isinstance(head, nn.Linear)
-        and num_outputs == network.pretrained_cfg.get("num_classes")
-    ):
+    if pretrained and isinstance(head, nn.Linear) and num_outputs == network.pretrained_cfg.get("num_classes"):
         head.reset_parameters()  # timm keeps the old head when the number of classes happens to match
     return network, Preprocessing(**timm.data.resolve_model_data_config(network))
 
@@ -41,6 +37,4 @@ def _check_name(name: str) -> None:
     except RuntimeError:
         similar = get_close_matches(name, timm.list_models() + timm.list_pretrained())
         hint = f"Similar names: {', '.join(similar)}. " if similar else ""
-        raise ValueError(
-            f"timm has no model {name!r}. {hint}timm.list_pretrained() lists them all."
-        ) from None
+        raise ValueError(f"timm has no model {name!r}. {hint}timm.list_pretrained() lists them all.") from None

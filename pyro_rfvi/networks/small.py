@@ -9,9 +9,7 @@ from torch import nn
 def small_cnn(num_classes: int, in_channels: int = 1, image_size: int = 28) -> nn.Sequential:
     """FS-EB's CNN: (B, in_channels, image_size, image_size) → 128 features → (B, num_classes)."""
     if image_size < 4:
-        raise ValueError(
-            f"small_cnn halves the image twice, so image_size must be 4 or more; got {image_size}."
-        )
+        raise ValueError(f"small_cnn halves the image twice, so image_size must be 4 or more; got {image_size}.")
     network = nn.Sequential()
     for before, after in pairwise((in_channels, 32, 64)):
         convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)

@@ -1,0 +1,61 @@
+import copy
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..prototypes import Prototypes
+from ..trajectory import Trajectory
+from .base import Context, Points
+
+
+class Adversarial(Context):
+    """The batch's features, each stepped away from its nearest class mean m_q (Eq. 13)::
+
+        z = h - r sign(m_q - m_-q)      for classes; m_-q is the other means' average, weighted by w(h)
+        z = h + r sign(h - m_q)         for a regression's bins
+
+    The first is the paper's gradient step in closed form, which a saturated softmax cannot round to zero.
+    Each feature of z is clamped to its range in the batch. z is detached, so a prior here trains the last
+    layer only.
+
+    :param radius: r, or a range (low, high) from which each point draws its own.
+    :param trajectory: the source of the means. A `TrajectoryPrior` lends its own.
+    """
+
+    def __init__(self, radius: float | tuple[float, float] = 0.1, trajectory: Trajectory | None = None) -> None:
+        super().__init__()
+        self.low, self.high = radius if isinstance(radius, tuple | list) else (radius, radius)
+        if not 0 <= self.low <= self.high < math.inf:
+            raise ValueError(f"radius must be a number from 0 up or a range (low, high) of them, got {radius}.")
+        self.prototypes = None if trajectory is None else trajectory.prototypes()
+
+    def guided_by(self, prototypes: Prototypes | None) -> Self:
+        if self.prototypes is not None:
+            return self
+        if prototypes is None:
+            raise ValueError(
+                "Adversarial needs class means, and this prior has none: pass Adversarial(trajectory=...)."
+            )
+        guided = copy.deepcopy(self)
+        guided.prototypes = prototypes
+        return guided
+
+    def points(self, batch: Points, new: Points | None) -> Points:
+        h = batch.features.detach()
+        step = self._direction(h).sign_()
+        if self.low == self.high:
+            z = h.add(step, alpha=self.low)
+        else:
+            z = h.addcmul(step, h.new_empty(len(h), 1).uniform_(self.low, self.high))
+        return Points(z.clamp_(h.amin(0), h.amax(0)), None, batch.num_outputs)
+
+    def _direction(self, h: Tensor) -> Tensor:
+        assert self.prototypes is not None
+        means, logits = self.prototypes.means, self.prototypes.logits(h)
+        nearest = logits.argmax(-1)
+        if not self.prototypes.are_classes or len(means) == 1:
+            return h - means[nearest]
+        others = logits.scatter_(-1, nearest.unsqueeze(-1), -torch.inf).softmax(-1)
+        return others @ means - means[nearest]

@@ -1,0 +1,146 @@
+"""Reading the data arguments that users pass: a DataLoader, a Dataset or an (x, y) pair."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from . import inputs
+from .images import is_image
+from .inputs import Inputs
+
+Data: TypeAlias = Any
+"""A DataLoader or list of batches, a Dataset, or an (x, y) pair of tensors, arrays or mappings of them."""
+
+Preprocess: TypeAlias = Callable[[Any], Tensor] | None
+
+
+class Batches:
+    """One view of any data argument: batches (x, y) of tensors, as often as they are asked for.
+
+    :param preprocess: turns a PIL image into a tensor.
+    :param batch_size: for data that is not batched yet; the default depends on an example's size.
+    """
+
+    def __init__(self, data: Data, preprocess: Preprocess = None, batch_size: int | None = None) -> None:
+        if isinstance(data, Iterator):
+            raise TypeError(
+                f"A {type(data).__name__} can be read only once: pass a DataLoader, a Dataset or an (x, y) pair."
+            )
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
+        self.data, self.preprocess, self.batch_size = data, preprocess, batch_size
+        self.whole = in_memory(data)
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        for x, y in self._read():
+            if y is None:
+                raise TypeError('These data have no targets: pass (x, y) pairs, or mappings with a "labels" key.')
+            yield x, y
+
+    def unlabelled(self) -> Iterator[Inputs]:
+        """The inputs alone; the data need not have targets."""
+        if isinstance(self.data, list) and self.data and hasattr(self.data[0], "shape"):
+            raise TypeError("Got a list of arrays: stack the examples into one, or pass an (x, y) tuple.")
+        return (x for x, _ in self._read())
+
+    def targets(self) -> Tensor:
+        return torch.cat([y for _, y in self])
+
+    def _read(self) -> Iterator[tuple[Inputs, Tensor | None]]:
+        empty = True
+        for x, y in self._source():
+            if inputs.count(x):
+                empty = False
+                yield x, y
+        if empty:
+            raise ValueError("The data have no rows.")
+
+    def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
+        if self.whole is not None:
+            x, y = self.whole
+            size = self.batch_size or chunk_size(x)
+            for start in range(0, inputs.count(x), size):
+                rows = slice(start, start + size)
+                yield inputs.take(x, rows), None if y is None else y[rows]
+            return
+        loader: Any = [self.data] if is_image(self.data) else self.data
+        if is_dataset(loader):
+            # With a generator of its own, the loader leaves the caller's random numbers alone.
+            collate_fn, generator = partial(collate, preprocess=self.preprocess), torch.Generator()
+            loader = DataLoader(loader, self.batch_size or 64, collate_fn=collate_fn, generator=generator)
+        yield from map(unpack, loader)
+
+
+def chunk_size(x: Inputs) -> int:
+    """Rows for one forward pass: many small examples, or few large ones. A token counts as its embedding."""
+    size = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else 256) for t in inputs.tensors(x))
+    return min(max(2**20 // max(size, 1), 64), 4096)
+
+
+def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:
+    """All of x and y as tensors, if the data are arrays rather than a stream."""
+    if type(data) is TensorDataset:
+        return unpack(data.tensors)
+    if isinstance(data, list | tuple) and data:
+        first = data[0]
+        is_rows = isinstance(data, tuple) and _is_numbers(first)
+        if len(data) == 2 and (is_rows or _is_array(first)) and not isinstance(data[1], Mapping):
+            return unpack(data)
+        return unpack(inputs.as_tensor(data)) if _is_numbers(data) else None
+    return unpack(data) if _is_array(data) else None
+
+
+def is_dataset(data: Data) -> bool:
+    """Whether the items are single examples, rather than batches."""
+    if isinstance(data, list | tuple):
+        return bool(data) and is_image(data[0])
+    return isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+def unpack(batch: Any) -> tuple[Inputs, Tensor | None]:
+    """Split (x, y), (x,), x or a Hugging Face batch into inputs and targets, as tensors of one length."""
+    if isinstance(batch, list | tuple):
+        if len(batch) not in (1, 2):
+            raise ValueError(f"Expected a batch to be (x, y), got {len(batch)} items; put several inputs in a mapping.")
+        x, y = (*batch, None)[:2]
+    elif isinstance(batch, Mapping):
+        x = dict(batch)
+        y = x.pop("labels" if "labels" in x else "label", None)
+    else:
+        x, y = batch, None
+    x = inputs.apply(inputs.as_tensor, x)
+    y = None if y is None else inputs.as_tensor(y)
+    shapes = [tuple(t.shape) for t in [*inputs.tensors(x), y] if t is not None]
+    if () in shapes or len({shape[0] for shape in shapes}) != 1:
+        raise ValueError(f"Inputs and targets must have the same number of rows, got shapes {shapes}.")
+    return x, y
+
+
+def collate(examples: list[Any], preprocess: Preprocess) -> Any:
+    """Stack examples into a batch, turning PIL images into tensors first."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(convert, item))
+        if not is_image(item):
+            return item
+        if preprocess is None:
+            raise TypeError(
+                "Got PIL images, but the model has no preprocessing: convert them, or fit from a timm name."
+            )
+        return preprocess(item)
+
+    return default_collate([convert(example) for example in examples])
+
+
+def _is_array(data: Data) -> bool:
+    return isinstance(data, Mapping) or (hasattr(data, "__array__") and not is_image(data))
+
+
+def _is_numbers(data: Data) -> bool:
+    """Whether the data are a list of plain numbers, or of such lists."""
+    return isinstance(data, list) and bool(data) and (isinstance(data[0], int | float) or _is_numbers(data[0]))

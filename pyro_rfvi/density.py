@@ -1,0 +1,61 @@
+"""How far features lie from familiar ones."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class FeatureDensity:
+    """Gaussians on the features, one for each group of targets, that share a full covariance.
+
+    :param origin: the mean feature, (H,).
+    :param whitener: W (H, H), such that (h - origin) W has unit covariance within a group.
+    :param centres: the whitened group means, (K, H).
+    """
+
+    origin: Tensor
+    whitener: Tensor
+    centres: Tensor
+
+    def log_distance(self, h: Tensor) -> Tensor:
+        """log(1 + d²), where d is the Mahalanobis distance to the nearest group: from (B, H) to (B,)."""
+        z = (h - self.origin) @ self.whitener
+        nearest = torch.addmm(self.centres.square().sum(-1), z, self.centres.T, alpha=-2).argmin(-1)
+        return (z - self.centres[nearest]).square().sum(-1).log1p()
+
+    @classmethod
+    def fit(cls, features: Tensor, groups: Tensor, num_scored: int) -> tuple["FeatureDensity", Tensor]:
+        """Fit to features (N, H), and give the first `num_scored` their leave-one-out `log_distance`.
+
+        Points lie closer to a density that was fitted on them than new points do, so a threshold set on
+        their plain distances would flag too many new inputs. Sherman and Morrison's formula takes each
+        point out of the scatter matrix, at no further cost.
+        """
+        h = features.to("cpu", torch.float64)
+        size, width = h.shape
+        _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
+        origin = h.mean(0)
+        h = h - origin
+        means = h.new_zeros(len(counts), width).index_add_(0, groups, h) / counts.unsqueeze(1)
+        residuals = h - means[groups]
+        scatter = residuals.T @ residuals
+        # The ridge counts as H/10 + 1 more examples, with independent features of the usual variance.
+        usual_variance = residuals.square().mean() + 1e-3 * h.square().mean() + 1e-30
+        scatter.diagonal().add_((width / 10 + 1) * usual_variance)
+        identity = torch.eye(width, dtype=h.dtype, device="cpu")
+        whitener = torch.linalg.solve_triangular(torch.linalg.cholesky(scatter), identity, upper=False).T
+
+        centres, z, own = means @ whitener, h[:num_scored] @ whitener, groups[:num_scored]
+        r = z - centres[own]
+        growth = (counts[own].double() / (counts[own] - 1).clamp_min(1)).unsqueeze(1)  # r's, as its mean moves away
+        leverage = r.square().sum(-1, keepdim=True)
+        squared = torch.cdist(z, centres).square().scatter_(1, own.unsqueeze(1), growth.square() * leverage)
+        along = ((z * r).sum(-1, keepdim=True) - r @ centres.T).scatter_(1, own.unsqueeze(1), growth * leverage)
+        squared += growth * along.square() / (1 - growth * leverage)
+        alone = (counts[own] == 1).nonzero().squeeze(1)
+        squared[alone, own[alone]] = torch.inf
+
+        tables = (origin, whitener * size**0.5, centres * size**0.5)
+        return cls(*(table.to(features) for table in tables)), (size * squared.amin(-1)).log1p().to(features)

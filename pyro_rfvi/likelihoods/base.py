@@ -1,0 +1,82 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from ..grouping import Grouping
+from ..predictions import Prediction
+from ..targets import as_columns, check_finite
+
+
+class Likelihood(nn.Module, ABC):
+    """p(y | f), for targets of `width` columns. With one column, y may be shaped (N,) or (N, 1).
+
+    :param num_functions: how many of the network's outputs priors act on. They come first.
+    :param num_outputs: how many outputs the network needs; those after the functions describe noise.
+    """
+
+    is_discrete = False
+    """Whether the targets are classes or labels, rather than amounts."""
+
+    def __init__(self, width: int, num_functions: int, num_outputs: int) -> None:
+        super().__init__()
+        if min(width, num_functions) < 1:
+            raise ValueError(f"{type(self).__name__} needs at least one output, got {num_functions}.")
+        self.width, self.num_functions, self.num_outputs = width, num_functions, num_outputs
+        self.flat = width == 1
+
+    @abstractmethod
+    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
+        """The distribution of y, with batch (..., B), for outputs f (..., B, Q) and calibration's `scale`."""
+
+    @abstractmethod
+    def prediction(self, loc: Tensor, variance: Tensor, features: Tensor) -> Prediction:
+        """The predictive distribution when f is a mixture of N(loc, variance), both (S, B, Q)."""
+
+    @abstractmethod
+    def ideal_outputs(self, y: Tensor) -> Tensor:
+        """Values of the functions, (N, `num_functions`), that would explain y well: what a GP prior is fitted to."""
+
+    def in_user_units(self, f: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        """The functions among the outputs f as users read them: calibrated, and in the targets' units."""
+        return f
+
+    def conform(self, y: Tensor, f: Tensor) -> Tensor:
+        """Targets as `distribution(f)` scores them. Their shape is remembered, for answers to take."""
+        columns = as_columns(y, self.width, f.shape[-2])
+        if self.flat != (y.ndim == 1):
+            self.flat = y.ndim == 1
+        return self._like_targets(columns).to(f)
+
+    def check(self, y: Tensor) -> None:
+        """Raise unless y holds valid targets."""
+        check_finite(as_columns(y, self.width))
+
+    def example_weights(self, y: Tensor) -> Tensor | None:
+        """How much each example counts in training, (B,); None if all count alike."""
+        return None
+
+    def misfit(self, f: Tensor, y: Tensor) -> Tensor:
+        """The mean negative log-likelihood, free of the targets' units: what a relative λ is relative to."""
+        y = self.conform(y, f)
+        return -self.distribution(f).log_prob(y).mean()
+
+    def grouping(self, targets: Callable[[], Tensor], bins: int) -> Grouping:
+        """How targets group for the trajectory. `targets` reads them all, if that is needed."""
+        y = targets()
+        self.check(y)
+        return Grouping.of_values(as_columns(y, self.width), bins)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.flat, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.flat = bool(state)
+
+    def _like_targets(self, values: Tensor) -> Tensor:
+        return values.squeeze(-1) if self.flat else values
+
+    def _per_example(self, elementwise: dist.TorchDistribution) -> dist.TorchDistribution:
+        return elementwise if self.flat else elementwise.to_event(1)

@@ -1,0 +1,98 @@
+import math
+from typing import Literal, TypeAlias
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from ..predictions import RealPrediction
+from ..targets import as_columns
+from .base import Likelihood
+
+Noise: TypeAlias = float | Literal["learned", "input"]
+
+
+class Gaussian(Likelihood):
+    """y_d ~ N(shift_d + unit_d · f_d, σ_d²), for `num_outputs` real targets.
+
+    `shift` and `unit` are 0 and 1 until `standardize` sets them, as `fit` does.
+
+    :param noise: σ in the targets' units; "learned" for one σ per target, fitted with the weights; or
+        "input" for a σ(x) whose logarithm the network gives in `num_outputs` further outputs.
+    """
+
+    df = math.inf
+    shift: Tensor
+    unit: Tensor
+    log_noise: Tensor | None
+
+    def __init__(self, num_outputs: int = 1, noise: Noise = "learned") -> None:
+        super().__init__(num_outputs, num_outputs, 2 * num_outputs if noise == "input" else num_outputs)
+        self.register_buffer("shift", torch.zeros(num_outputs))
+        self.register_buffer("unit", torch.ones(num_outputs))
+        self.fixed_noise = None
+        if noise == "input":
+            self.log_noise = None
+        elif noise == "learned":
+            self.log_noise = nn.Parameter(torch.zeros(num_outputs))
+        elif not isinstance(noise, str) and 0 < noise < math.inf:
+            self.log_noise, self.fixed_noise = None, float(noise)
+        else:
+            raise ValueError(f'noise must be a positive number, "learned" or "input", got {noise!r}.')
+
+    def standardize(self, y: Tensor) -> None:
+        """Let the network work in units where the targets y have mean 0 and standard deviation 1."""
+        y = as_columns(y, self.width).to("cpu", torch.float64)
+        std, mean = torch.std_mean(y, 0, correction=0)
+        unit = torch.where(std > 0, std, torch.where(mean != 0, mean.abs(), 1.0))
+        # float32 would round away most of the differences between targets such as 1e9 ± 100.
+        dtype = torch.float64 if (mean.abs() > 1e3 * unit).any() else self.shift.dtype
+        self.shift, self.unit = mean.to(self.shift.device, dtype), unit.to(self.shift.device, dtype)
+
+    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
+        loc, noise = self.in_user_units(f), self._noise(f[..., self.width :]) * scale
+        return self._per_example(self._family(self._like_targets(loc), self._like_targets(noise)))
+
+    def prediction(self, loc: Tensor, variance: Tensor, features: Tensor) -> RealPrediction:
+        mean = self.in_user_units(loc)
+        # E[exp(2g)] = exp(2 E[g] + 2 Var[g]) for the outputs g that give the noise.
+        noise = self._noise(loc[..., self.width :] + variance[..., self.width :]).square().expand_as(mean)
+        variance = self.unit.square() * variance[..., : self.width]
+        return RealPrediction(loc=mean, variance=variance, noise=noise, df=self.df, features=features, flat=self.flat)
+
+    def ideal_outputs(self, y: Tensor) -> Tensor:
+        return (as_columns(y, self.width).to(self.shift) - self.shift) / self.unit
+
+    def in_user_units(self, f: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        return torch.addcmul(self.shift, self.unit, f if f.shape[-1] == self.width else f[..., : self.width])
+
+    def conform(self, y: Tensor, f: Tensor) -> Tensor:
+        return super().conform(y, f.detach().to(self.shift.dtype))
+
+    def misfit(self, f: Tensor, y: Tensor) -> Tensor:
+        return super().misfit(f, y) - self.unit.log().sum()
+
+    def _noise(self, noise_outputs: Tensor) -> Tensor:
+        if self.fixed_noise is not None:
+            return torch.full_like(self.unit, self.fixed_noise)
+        log_noise = noise_outputs.clamp(-12, 12) if self.log_noise is None else self.log_noise
+        return self.unit * log_noise.exp()
+
+    def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.Normal(loc, scale)
+
+
+class StudentT(Gaussian):
+    """`Gaussian` with heavy-tailed noise, which outliers sway less. `noise` is the t distribution's scale.
+
+    :param df: the degrees of freedom; above 2, so that predictions have a standard deviation.
+    """
+
+    def __init__(self, num_outputs: int = 1, noise: Noise = "learned", df: float = 4.0) -> None:
+        if not 2 < df < math.inf:
+            raise ValueError(f"df must be finite and above 2, got {df}.")
+        super().__init__(num_outputs, noise)
+        self.df = df
+
+    def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.StudentT(loc.new_full((), self.df), loc, scale)

@@ -1,0 +1,30 @@
+import pyro.distributions as dist
+from torch import Tensor
+
+from ..predictions import CountPrediction
+from ..targets import as_columns
+from .base import Likelihood
+
+
+class Poisson(Likelihood):
+    """y_d ~ Poisson(exp(f_d)), for `num_outputs` counts. It has no noise level for calibration to scale."""
+
+    def __init__(self, num_outputs: int = 1) -> None:
+        super().__init__(num_outputs, num_outputs, num_outputs)
+
+    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
+        return self._per_example(dist.Poisson(self._like_targets(f).exp()))
+
+    def prediction(self, loc: Tensor, variance: Tensor, features: Tensor) -> CountPrediction:
+        return CountPrediction(loc=loc, variance=variance, features=features, flat=self.flat)
+
+    def ideal_outputs(self, y: Tensor) -> Tensor:
+        return (as_columns(y, self.width) + 0.5).log()
+
+    def check(self, y: Tensor) -> None:
+        super().check(y)
+        wrong = (y < 0) | (y != y.long())
+        if wrong.any():
+            raise ValueError(
+                f"Counts must be whole numbers from 0 up, got {y[wrong][0].item()}; for amounts use Gaussian."
+            )

@@ -1,0 +1,16 @@
+"""What `predict` returns: one class for each kind of target."""
+
+from .base import Prediction, Reference
+from .classes import Classification, ClassPrediction, LabelPrediction
+from .values import CountPrediction, RealPrediction, ValuePrediction
+
+__all__ = [
+    "ClassPrediction",
+    "Classification",
+    "CountPrediction",
+    "LabelPrediction",
+    "Prediction",
+    "RealPrediction",
+    "Reference",
+    "ValuePrediction",
+]

@@ -1,0 +1,134 @@
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..density import FeatureDensity
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What held-out data looked like: the yardstick for `sets`, `novelty` and `is_novel`.
+
+    :param signal_weights: (2,), the weights in `novelty` of a prediction's doubt and its features' distance.
+    :param novelties: the sorted novelty of the held-out examples.
+    :param surprises: their sorted conformal scores.
+    """
+
+    density: FeatureDensity
+    signal_weights: Tensor
+    novelties: Tensor
+    surprises: Tensor
+
+
+def conformal_quantile(scores: Tensor, level: float) -> Tensor | None:
+    """The bound that a new score stays under with probability `level`; None if the sorted `scores` are too few."""
+    rank = math.ceil((len(scores) + 1) * level - 1e-9)
+    return scores[max(rank, 1) - 1] if rank <= len(scores) else None
+
+
+def check_probability(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise ValueError(f"{name} must lie strictly between 0 and 1, got {value}.")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Prediction(ABC):
+    """The predictive distribution for B inputs. Each summary is computed when it is first read.
+
+    It is an equal mixture of S Gaussians over the outputs f, passed through the likelihood. S is 1 for a
+    `BNN`, and otherwise the number of draws or ensemble members.
+
+    :param loc: the means of f, (S, B, Q).
+    :param variance: the variances of f, (S, B, Q).
+    :param features: the last layer's inputs, (B, H).
+    :param flat: whether the user's targets have the shape (B,) rather than (B, D).
+    :param reference: None unless the model is calibrated.
+    """
+
+    loc: Tensor
+    variance: Tensor
+    features: Tensor
+    flat: bool = False
+    reference: Reference | None = None
+
+    @abstractmethod
+    def log_prob(self, y: Any) -> Tensor:
+        """The log predictive probability or density of each example's target, (B,)."""
+
+    @abstractmethod
+    def rescaled(self, scale: Tensor, spread: Tensor) -> Self:
+        """This prediction with calibration's `scale` for the likelihood and `spread` for the posterior."""
+
+    @property
+    @abstractmethod
+    def doubt(self) -> Tensor:
+        """The sign of a strange input that the outputs alone give, (B,)."""
+
+    @cached_property
+    def novelty(self) -> Tensor:
+        """How strange each input is, (B,); higher is stranger.
+
+        It joins `doubt` with the distance of the features from familiar ones. That needs `calibrate`; without
+        it, this is `doubt` alone.
+        """
+        if self.reference is None:
+            return self.doubt
+        distance = self.reference.density.log_distance(self.features)
+        weights = self.reference.signal_weights
+        return weights[0] * self.doubt.to(distance.dtype) + weights[1] * distance
+
+    def is_novel(self, rate: float = 0.05) -> Tensor:
+        """Flag strange inputs, (B,), with the threshold that flags the share `rate` of ordinary ones."""
+        check_probability("rate", rate)
+        scores = self._calibrated("is_novel").novelties
+        threshold = conformal_quantile(scores, 1 - rate)
+        if threshold is None:
+            raise ValueError(
+                f"A rate of {rate} needs at least {math.ceil(1 / rate - 1)} held-out examples, and the model was "
+                f"calibrated on {len(scores)}: raise the rate, or calibrate on more."
+            )
+        return self.novelty > threshold
+
+    @classmethod
+    def concatenate(cls, chunks: Sequence[Self]) -> Self:
+        """One prediction for all the chunks' inputs."""
+        return cls._join(chunks, dim=1, feature_dim=0)
+
+    @classmethod
+    def mixture(cls, members: Sequence[Self]) -> Self:
+        """The average of several models' predictions for the same inputs, with their features side by side."""
+        return cls._join(members, dim=0, feature_dim=1)
+
+    @classmethod
+    def _join(cls, parts: Sequence[Self], dim: int, feature_dim: int) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        names = [field.name for field in fields(parts[0]) if isinstance(getattr(parts[0], field.name), Tensor)]
+        joined: dict[str, Any] = {
+            name: torch.cat([getattr(part, name) for part in parts], feature_dim if name == "features" else dim)
+            for name in names
+        }
+        return replace(parts[0], **joined)
+
+    def _calibrated(self, purpose: str) -> Reference:
+        if self.reference is None:
+            raise RuntimeError(
+                f"{purpose} needs a calibration, and the model has none or has trained since, which makes it stale: "
+                "call calibrate(held_out_data), then predict again."
+            )
+        return self.reference
+
+    def _like_targets(self, values: Tensor) -> Tensor:
+        return values.squeeze(-1) if self.flat else values
+
+    def __len__(self) -> int:
+        return self.loc.shape[1]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {len(self)} inputs>"

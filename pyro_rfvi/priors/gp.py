@@ -1,0 +1,95 @@
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.contrib import gp
+from torch import Tensor
+
+from ..contexts import Box, Context, Points
+from ..contexts.base import random_rows
+from ..distributions import joint_normal
+from ..inputs import as_tensor
+from .base import KLWeight, Prior, check_positive
+
+
+class GPPrior(Prior):
+    """A Gaussian process on the flattened inputs, for each output: f_k ~ N(0, K + jitter · I).
+
+    The posterior's covariance gets the same jitter. `GPPrior.fit` chooses the kernel's hyperparameters.
+
+    :param kernel: one of `pyro.contrib.gp.kernels`. It is copied and frozen.
+    :param context: of inputs; by default a `Box` with the training batch.
+    """
+
+    needs_inputs = True
+
+    def __init__(
+        self,
+        kernel: gp.kernels.Kernel,
+        context: Context | None = None,
+        kl_weight: KLWeight = "elbo",
+        *,
+        jitter: float = 1e-2,
+        relative: bool = False,
+    ) -> None:
+        check_positive(jitter=jitter)
+        if not isinstance(kernel, gp.kernels.Kernel):
+            raise TypeError(f"kernel must be one of pyro.contrib.gp.kernels, got {type(kernel).__name__}.")
+        super().__init__(context or Box(with_batch=True), kl_weight, relative=relative)
+        self.kernel, self.jitter = copy.deepcopy(kernel).requires_grad_(False), jitter
+
+    @classmethod
+    def fit(
+        cls,
+        x: Any,
+        f: Any,
+        kernel: gp.kernels.Kernel | None = None,
+        *,
+        max_rows: int = 500,
+        steps: int = 100,
+        **options: Any,
+    ) -> Self:
+        """The prior whose kernel maximises the marginal likelihood of a GP regression from x to f.
+
+        :param f: (N,) or (N, Q) values in the units of the network's outputs, such as standardised targets.
+        :param kernel: where the search starts; by default an RBF with a length scale for each input.
+        :param max_rows: a random sample of at most this many rows is used.
+        :param options: passed to the constructor.
+        """
+        x, f = as_tensor(x), as_tensor(f)
+        if len(x) != len(f) or not (x.isfinite().all() and f.isfinite().all()):
+            raise ValueError(
+                f"x and f must be finite and of one length, got shapes {tuple(x.shape)} and {tuple(f.shape)}."
+            )
+        rows: Any = random_rows({"x": x.cpu(), "f": f.cpu()}, min(max_rows, len(x)))
+        x, f = (values.reshape(len(values), -1).double() for values in rows.values())
+        size = f.square().mean().clamp_min(1e-12)
+        if kernel is None:
+            spread = x.std(0, correction=0)
+            kernel = gp.kernels.RBF(x.shape[1], size, torch.where(spread > 0, spread, 1.0) * x.shape[1] ** 0.5)
+        with _apart_from_pyro(), torch.enable_grad():
+            regression = gp.models.GPRegression(
+                x, f.T, copy.deepcopy(kernel).to(x), noise=0.1 * size, jitter=1e-6 * size.item()
+            )
+            gp.util.train(regression, torch.optim.Adam(regression.parameters(), lr=0.1), num_steps=steps)
+        return cls(regression.kernel, **options)
+
+    @torch.no_grad()
+    def distribution(self, points: Points) -> dist.MultivariateNormal:
+        if not isinstance(points.inputs, Tensor):
+            raise TypeError("GPPrior needs inputs that are one tensor, not a mapping.")
+        with _apart_from_pyro():
+            covariance = self.kernel.double()(points.inputs.reshape(len(points), -1).double())
+        return joint_normal(covariance.new_zeros(points.num_outputs, len(points)), covariance, self.jitter)
+
+
+@contextmanager
+def _apart_from_pyro() -> Iterator[None]:
+    """Pyro's kernels keep their parameters in the global store, where all kernels' names are the same."""
+    with poutine.block(), pyro.get_param_store().scope():
+        yield

@@ -1,0 +1,45 @@
+import pyro.distributions as dist
+from torch import nn
+
+from ..contexts import Context, Corrupted, Points
+from ..distributions import joint_normal
+from .base import KLWeight, Prior, check_positive
+from .reference import Reference
+
+
+class LinearizedPrior(Prior):
+    """T-FVI's prior (Rudner et al. 2022): a reference network with Gaussian noise on its last layer.
+
+    For each output, jointly across the points::
+
+        f_k ~ N(f₀_k, weight_variance · (H₀H₀ᵀ + 11ᵀ) + jitter · I)
+
+    where f₀ and H₀ are the reference's outputs and features. The posterior's covariance gets the same jitter.
+
+    :param reference: a `BNN`, or a network that ends in a Linear layer; usually the untrained one. It is copied
+        and frozen.
+    :param context: of inputs; by default `Corrupted`.
+    :param batch_statistics: whether the reference's BatchNorm uses the points' own statistics.
+    """
+
+    needs_inputs = True
+
+    def __init__(
+        self,
+        reference: nn.Module,
+        context: Context | None = None,
+        kl_weight: KLWeight = "elbo",
+        *,
+        weight_variance: float = 1.0,
+        jitter: float = 1e-2,
+        batch_statistics: bool = True,
+        relative: bool = False,
+    ) -> None:
+        check_positive(weight_variance=weight_variance, jitter=jitter)
+        super().__init__(context or Corrupted(), kl_weight, relative=relative)
+        self.reference = Reference(reference, batch_statistics)
+        self.weight_variance, self.jitter = weight_variance, jitter
+
+    def distribution(self, points: Points) -> dist.MultivariateNormal:
+        outputs, gram = self.reference(points.inputs)
+        return joint_normal(outputs[:, : points.num_outputs].T, self.weight_variance * gram, self.jitter)

@@ -1,0 +1,44 @@
+"""The frozen network on which `LinearizedPrior` and `EmpiricalBayesPrior` rest."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import inputs
+from ..head import Head, with_bias
+from ..inputs import Inputs
+from ..networks import cut_head
+
+
+class Reference(nn.Module):
+    """A frozen copy of a `BNN`'s mean network, or of a plain network that ends in a Linear layer.
+
+    :param batch_statistics: whether BatchNorm uses the points' own statistics. An untrained network has no others.
+    """
+
+    weight: Tensor | None
+
+    def __init__(self, network: Any, batch_statistics: bool) -> None:
+        super().__init__()
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"The reference must be a BNN or a torch.nn.Module, got {type(network).__name__}.")
+        is_bnn = hasattr(network, "posterior")
+        source: Any = network
+        self.network = copy.deepcopy(source.backbone if is_bnn else source).requires_grad_(False).eval()
+        self.register_buffer("weight", source.posterior.loc.detach().clone() if is_bnn else None)
+        self.batch_statistics = batch_statistics
+
+    @torch.no_grad()
+    def forward(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """The mean outputs (M, Q) and the Gram matrix [h, 1] [h, 1]ᵀ (M, M) of the features, in float64."""
+        if self.weight is None:  # only an input shows where a plain network's last layer is
+            self.network, linear = cut_head(self.network, x)
+            self.weight = Head.of_linear(linear).loc
+        for layer in self.network.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.training = self.batch_statistics and inputs.count(x) > 1
+                layer.track_running_stats = not layer.training
+        h = with_bias(inputs.call(self.network, x).double())
+        return h @ self.weight.double().T, h @ h.T

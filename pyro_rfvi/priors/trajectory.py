@@ -1,0 +1,101 @@
+from typing import Literal
+
+import pyro.distributions as dist
+from torch import Tensor
+
+from ..contexts import Adversarial, Context, Points
+from ..distributions import TrajectoryNormal
+from ..head import Head, with_bias
+from ..trajectory import Trajectory
+from .base import KLWeight, Prior, check_positive
+
+
+class TrajectoryPrior(Prior):
+    """R-FVI's prior: what the last layer said along its own trajectory, less surely between classes (Eq. 6).
+
+    It copies the trajectory's statistics, and later snapshots do not change it. The defaults are the paper's,
+    which differ by task:
+
+    ============  ================  ================
+    parameter     classes           regression
+    ============  ================  ================
+    `context`     Adversarial(0.1)  Adversarial(0.5)
+    `kl_weight`   0.001             0.1
+    `std_scale`   10                100
+    `mean`        "smoothed"        "features"
+    ============  ================  ================
+
+    :param std_scale: the paper's "variance scale". It multiplies the weights' standard deviation σ.
+    :param top_k: at each point, act only on the k outputs with the largest prior mean.
+    :param mean: "smoothed" is the paper's μ·ĥ. "features" is μ·z, since for a regression the paper's form is a
+        staircase over the bins.
+    :param temperature: multiplies the distances in Eq. 10; by default 1/(2H).
+
+    See `Prior` for `relative` and `subsets`; the paper's experiments use `subsets=(4, 32)`.
+    """
+
+    means: Tensor
+    weight_mean: Tensor
+    weight_variance: Tensor
+
+    def __init__(
+        self,
+        trajectory: Trajectory,
+        context: Context | None = None,
+        kl_weight: KLWeight | None = None,
+        *,
+        std_scale: float | None = None,
+        top_k: int | None = None,
+        mean: Literal["smoothed", "features"] | None = None,
+        temperature: float | None = None,
+        relative: bool = False,
+        subsets: tuple[int, int] | None = None,
+    ) -> None:
+        if trajectory.num_snapshots < 2:
+            raise ValueError(
+                f"TrajectoryPrior needs at least 2 snapshots, got {trajectory.num_snapshots}: "
+                "call trajectory.record(loader) at several points of training."
+            )
+        if not trajectory.weight_variance.any():
+            raise ValueError(
+                "The last layer is the same in every snapshot, so the prior has no variance: train between them."
+            )
+        if top_k is not None and top_k < 1:
+            raise ValueError(f"top_k must be at least 1, got {top_k}.")
+        if mean not in (None, "smoothed", "features"):
+            raise ValueError(f'mean must be "smoothed" or "features", got {mean!r}.')
+        prototypes = trajectory.prototypes(temperature)
+        radius, weight, scale, form = (
+            (0.1, 1e-3, 10, "smoothed") if prototypes.are_classes else (0.5, 0.1, 100, "features")
+        )
+        std_scale = scale if std_scale is None else std_scale
+        check_positive(std_scale=std_scale)
+        context, kl_weight = context or Adversarial(radius), weight if kl_weight is None else kl_weight
+        super().__init__(context, kl_weight, relative=relative, subsets=subsets, prototypes=prototypes)
+
+        self.prototypes, self.top_k, self.mean = prototypes, top_k, mean or form
+        variance = trajectory.weight_variance * std_scale**2
+        # The bias's feature is always 1, so this keeps every output's variance above 0 at every point.
+        variance[:, -1].clamp_(min=1e-6 * variance.mean().item())
+        self.register_buffer("means", with_bias(prototypes.means))
+        self.register_buffer("weight_mean", trajectory.weight_mean.to(self.means, copy=True))
+        self.register_buffer("weight_variance", variance.to(self.means))
+
+    def distribution(self, points: Points) -> TrajectoryNormal:
+        return self._at(points.features.detach(), None)
+
+    def pair(self, head: Head, points: Points) -> tuple[dist.TorchDistribution, dist.TorchDistribution]:
+        p = self._at(points.features.detach(), self.top_k)
+        return head.at(points.features, outputs=p.outputs), p
+
+    def check(self, head: Head) -> None:
+        if head.loc.shape != self.weight_mean.shape:
+            raise ValueError(
+                f"The trajectory is of a last layer of shape {tuple(self.weight_mean.shape)}, and this network's is "
+                f"{tuple(head.loc.shape)}: record the trajectory of this network."
+            )
+
+    def _at(self, z: Tensor, top_k: int | None) -> TrajectoryNormal:
+        mean_features = with_bias(z) if self.mean == "features" else None
+        w = self.prototypes.responsibilities(z)
+        return TrajectoryNormal(w, self.means, self.weight_mean, self.weight_variance, mean_features, top_k)

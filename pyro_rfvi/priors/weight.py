@@ -1,0 +1,36 @@
+from collections.abc import Callable
+
+import pyro.distributions as dist
+from torch import Tensor
+
+from ..contexts import Points
+from ..distributions import joint_normal
+from ..head import Head, with_bias
+from .base import KLWeight, Prior, Term, check_positive
+
+
+class WeightPrior(Prior):
+    """Ψ ~ N(0, std²) for each weight and bias of the last layer: ordinary variational inference, with no context.
+
+    :param kl_weight: "elbo" is the true ELBO, and a number λ gives N · [mean NLL + λ · KL].
+    """
+
+    def __init__(self, std: float = 1.0, kl_weight: KLWeight = "elbo") -> None:
+        check_positive(std=std)
+        super().__init__(kl_weight=kl_weight)
+        self.std = std
+
+    def weights(self, like: Tensor) -> dist.TorchDistribution:
+        """p(Ψ), with the shape of `like` as its event."""
+        return dist.Normal(like.new_zeros(()), self.std, validate_args=False).expand(like.shape).to_event(2)
+
+    def distribution(self, points: Points) -> dist.MultivariateNormal:
+        """The distribution over functions that this prior induces. Training does not need it."""
+        h = with_bias(points.features.double())
+        return joint_normal(h.new_zeros(points.num_outputs, len(points)), self.std**2 * h @ h.T, self.jitter)
+
+    def term(self, head: Head, points: Points, num_data: int, misfit: Callable[[], Tensor] | None = None) -> Term:
+        return Term(head.weights(), self.weights(head.loc), self.site_scale(num_data), in_weight_space=True)
+
+    def site_scale(self, num_data: int) -> float:
+        return 1.0 if self.kl_weight == "elbo" else self.kl_weight * num_data
