@@ -1,0 +1,37 @@
+from collections.abc import Callable
+from typing import Any
+
+from pyro import poutine
+from torch import nn
+
+from . import sites
+
+
+class JoinedGuide(nn.Module):
+    """A `BNN`'s guide for the network's sites, followed by an autoguide for all other latents of `model`.
+
+    The model's first argument must be the inputs that it passes to `bnn.latent`. `auto` is the autoguide.
+
+    Example::
+
+        def model(x, group, y=None):
+            f = bnn.latent(x).f[..., 0]
+            effects = pyro.sample("effects", dist.Normal(0.0, 1.0).expand([8]).to_event(1))
+            with pyro.plate("data", len(x)), poutine.scale(scale=bnn.num_data / len(x)):
+                pyro.sample("y", dist.Normal(f + effects[group], 0.1), obs=y)
+
+        guide = bnn.joined_guide(model, AutoNormal)
+    """
+
+    def __init__(self, bnn: Any, model: Callable[..., Any], autoguide: Callable[..., Any]) -> None:
+        super().__init__()
+        self.bnn = bnn
+        self.auto = autoguide(poutine.block(model, hide_fn=lambda site: sites.is_ours(site["name"] or "")))
+
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(prior.relative for prior in self.bnn.priors):
+            raise ValueError(
+                "A relative kl_weight is relative to the BNN's own likelihood: in your own model use a number."
+            )
+        self.bnn.guide(x)
+        return self.auto(x, *args, **kwargs)

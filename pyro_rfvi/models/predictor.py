@@ -1,0 +1,83 @@
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from ..calibration import Calibration
+from ..data import Batches, Data, Preprocess
+from ..inputs import Inputs
+from ..likelihoods import Likelihood
+from ..predictions import Prediction
+
+
+class Predictor(nn.Module):
+    """`predict` and `calibrate`, for any model that can give an uncalibrated prediction for one batch.
+
+    `fit` also fills in `history` (a row for each epoch), `recipe` (the settings that it used), `class_names`
+    and `preprocessing` (for PIL images).
+    """
+
+    likelihood: Likelihood
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calibration = Calibration()
+        self.history: list[dict[str, float]] = []
+        self.recipe: dict[str, Any] = {}
+        self.class_names: list[str] | None = None
+        self.preprocessing: Preprocess = None
+
+    @abstractmethod
+    def raw_prediction(self, x: Inputs) -> Prediction:
+        """The uncalibrated prediction for one batch, made in eval mode."""
+
+    def predict(self, x: Data, *, batch_size: int | None = None) -> Any:
+        """The predictive distribution for x: a tensor, an array, a mapping, PIL images, a Dataset or a DataLoader.
+
+        The answer is a `Prediction` of the likelihood's kind. It is the same on every call, and from any thread.
+        """
+        return self._predict(x, self.raw_prediction, batch_size)
+
+    def batches(self, data: Data, batch_size: int | None = None) -> Batches:
+        """Any data argument as batches of tensors for this model."""
+        return Batches(data, self.preprocessing, batch_size)
+
+    @torch.no_grad()
+    def calibrate(self, data: Data, *, familiar: Data | None = None) -> Self:
+        """Fit the scale, the conformal quantiles and the novelty reference on data that training never saw.
+
+        :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
+            features that `novelty` uses, and sets no threshold.
+        """
+        raw, y = self._read(data)
+        if len(y) < 2:
+            raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
+        self.likelihood.conform(y, raw.loc)
+        features, targets = raw.features, y.reshape(len(y), -1)
+        if familiar is not None:
+            more, more_y = self._read(familiar)
+            features = torch.cat([features, more.features])
+            targets = torch.cat([targets, more_y.reshape(len(more_y), -1).to(targets.device)])
+        groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
+        self.calibration.fit(raw, y, features, groups)
+        return self
+
+    def _read(self, data: Data) -> tuple[Prediction, torch.Tensor]:
+        chunks, targets = zip(*((self.raw_prediction(x), y) for x, y in self.batches(data)), strict=True)
+        y = torch.cat(targets)
+        self.likelihood.check(y)
+        return Prediction.concatenate(chunks), y
+
+    @torch.no_grad()
+    def _predict(self, x: Data, raw_prediction: Callable[[Inputs], Prediction], batch_size: int | None) -> Prediction:
+        chunks = self.batches(x, batch_size).unlabelled()
+        return self._calibrated(Prediction.concatenate([raw_prediction(chunk) for chunk in chunks]))
+
+    def _calibrated(self, raw: Prediction) -> Prediction:
+        reference = self.calibration.reference()
+        if reference is None:
+            return raw
+        return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)

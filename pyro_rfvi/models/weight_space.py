@@ -1,0 +1,47 @@
+import copy
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..head import Head
+from ..modes import evaluating, seeded
+from ..priors import WeightPrior
+from . import sites
+
+
+class WeightSpaceModel:
+    """A `BNN`'s twin, whose only latent is the site `psi` (Q, H + 1)::
+
+        p(Ψ) · Π_n p(y_n | Ψ h_n)^(N/B) · Π_priors Π_points p(f = Ψ z)^(λN/M)
+
+    The backbone and the likelihood's noise stay as they are, and calibration does not apply. Contexts are drawn
+    from a fixed seed, since NUTS needs the same density at every call. p(Ψ) is the `WeightPrior` if one is set,
+    flat if only function-space priors are, and N(0, 1) with no prior at all.
+    """
+
+    def __init__(self, bnn: Any) -> None:
+        if any(prior.relative for prior in bnn.priors):
+            raise ValueError("A relative kl_weight changes at every step, so it defines no posterior: use a number.")
+        self.bnn = bnn
+        self.likelihood = copy.deepcopy(bnn.likelihood).requires_grad_(False)
+
+    def __call__(self, x: Any, y: Any = None) -> Tensor:
+        bnn, loc = self.bnn, self.bnn.posterior.loc
+        acting = {index: prior for index, prior in enumerate(bnn.priors) if prior.kl_weight != 0}
+        in_function_space = {index: prior for index, prior in acting.items() if not isinstance(prior, WeightPrior)}
+        weight_prior = bnn.weight_prior()
+        is_flat = bool(acting) and len(in_function_space) == len(acting)
+        with poutine.scale(scale=weight_prior.site_scale(bnn.num_data) or 1.0):
+            psi = pyro.sample("psi", weight_prior.weights(loc).mask(not is_flat))
+        head = Head(sites.per_plate(psi))
+
+        with seeded(0, loc.device):
+            with torch.no_grad(), evaluating(bnn.backbone):
+                batch, points = bnn.context_points(bnn.as_inputs(x), in_function_space)
+            terms = {index: prior.term(head, points[index], bnn.num_data) for index, prior in in_function_space.items()}
+        for index, term in terms.items():
+            sites.declare(index, term, term.p, loc.device, obs=term.q.mean)
+        return sites.observe(self.likelihood, head.mean(batch.features), y, bnn.num_data)
