@@ -48,9 +48,7 @@ class Preprocessing:
         from timm.data import create_transform
 
         if not is_image(image):
-            raise TypeError(
-                f"Expected a PIL image, got {type(image).__name__}; open files with PIL.Image.open."
-            )
+            raise TypeError(f"Expected a PIL image, got {type(image).__name__}; open files with PIL.Image.open.")
         image = _convert(ImageOps.exif_transpose(image), _MODES[self.input_size[0]])
         with torch.device("cpu"):
             return create_transform(**asdict(self))(image)

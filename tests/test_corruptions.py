@@ -46,9 +46,7 @@ def test_image_contract(corrupt, shape, dtype, spread):
 
 @pytest.mark.parametrize("corrupt", c.TABLE_CORRUPTIONS)
 @quick
-@given(
-    shape=st.lists(st.integers(1, 5), min_size=1, max_size=4), dtype=DTYPES, spread=st.sampled_from([1, 0])
-)
+@given(shape=st.lists(st.integers(1, 5), min_size=1, max_size=4), dtype=DTYPES, spread=st.sampled_from([1, 0]))
 def test_table_contract(corrupt, shape, dtype, spread):
     check_contract(corrupt, shape, dtype, spread)
 

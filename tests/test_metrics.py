@@ -14,12 +14,6 @@ SCORES = st.lists(st.integers(-10, 10), min_size=1, max_size=45)
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
 
-@pytest.mark.parametrize("y", [tensor([0, 1, 1]), tensor([[0], [1], [1]]), tensor([0.0, 1.0, 1.0])])
-def test_accuracy_and_brier_by_hand(y):
-    assert metrics.accuracy(PROBS, y) == pytest.approx(2 / 3)
-    assert metrics.brier(PROBS, y) == pytest.approx((0.09 + 0.04 + 0.01 + 0.01 + 0.49 + 0.36) / 3)
-
-
 def test_reliability_by_hand():
     table = metrics.reliability(tensor([0, 0.25, 0.5, 0.875, 1]), tensor([0, 1, 1, 0, 1]).bool(), bins=4)
     assert table.counts.tolist() == [2, 1, 0, 2]
@@ -71,8 +65,6 @@ def test_scores_are_floats_whatever_the_dtype_and_default_device():
     confidence, correct = probs.amax(1), probs.argmax(1) == y
     with torch.device("meta"):
         scores = [
-            metrics.accuracy(probs, y),
-            metrics.brier(probs, y),
             metrics.ece(confidence, correct),
             metrics.selective_auc(correct, -confidence),
             metrics.auroc(confidence, confidence),
@@ -84,10 +76,6 @@ def test_scores_are_floats_whatever_the_dtype_and_default_device():
 @pytest.mark.parametrize(
     ("score", "arguments", "message"),
     [
-        (metrics.accuracy, (PROBS, tensor([0, 1])), r"shape \(3, 3\).*\(2, Q\)"),
-        (metrics.accuracy, (PROBS, torch.eye(3)), "one value per example"),
-        (metrics.accuracy, (PROBS, tensor([0, 1, 3])), r"holds 3; labels must be integers in 0\.\.2"),
-        (metrics.brier, (PROBS, tensor([0, 0.5, 1])), r"holds 0\.5"),
         (metrics.ece, (tensor([2.5]), tensor([True])), "not logits"),
         (metrics.ece, (tensor([0.5]), tensor([True]), 0), "bins must be 1 or more"),
         (metrics.ece, (tensor([torch.nan]), tensor([True])), "confidence holds NaN"),

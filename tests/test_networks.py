@@ -149,9 +149,7 @@ def test_bare_linear_gives_the_identity():
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize(
-    "finish", [lambda f, x: f.squeeze(), lambda f, x: f.view(len(x)), lambda f, x: f[:, 0]]
-)
+@pytest.mark.parametrize("finish", [lambda f, x: f.squeeze(), lambda f, x: f.view(len(x)), lambda f, x: f[:, 0]])
 def test_one_output_may_be_reshaped(finish, batch):
     network, x = Then(finish, num_outputs=1), table(batch)
     backbone, _ = cut_head(network, x)

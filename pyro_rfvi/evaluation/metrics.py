@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 
@@ -23,18 +22,6 @@ class CoverageCurve(NamedTuple):
     accuracy: Tensor
 
 
-def accuracy(probs: Tensor, y: Tensor) -> float:
-    """The share of rows of `probs` (N, Q) whose most probable class is `y` (N,)."""
-    probs, y = _labelled(probs, y)
-    return (probs.argmax(1) == y).double().mean().item()
-
-
-def brier(probs: Tensor, y: Tensor) -> float:
-    """The mean squared distance from `probs` (N, Q) to the one-hot `y` (N,): 0 at best, 2 at worst."""
-    probs, y = _labelled(probs, y)
-    return (probs - torch.zeros_like(probs).scatter(1, y[:, None], 1)).square().sum(1).mean().item()
-
-
 def reliability(confidence: Tensor, correct: Tensor, bins: int = 15) -> Reliability:
     """Group predictions (N,) by confidence, into equal bins (low, high] of the unit interval."""
     confidence, correct = _paired(confidence=confidence, correct=correct)
@@ -46,9 +33,7 @@ def reliability(confidence: Tensor, correct: Tensor, bins: int = 15) -> Reliabil
         )
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
     counts = index.bincount(minlength=bins)
-    return Reliability(
-        index.bincount(confidence, bins) / counts, index.bincount(correct, bins) / counts, counts
-    )
+    return Reliability(index.bincount(confidence, bins) / counts, index.bincount(correct, bins) / counts, counts)
 
 
 def ece(confidence: Tensor, correct: Tensor, bins: int = 15) -> float:
@@ -76,6 +61,8 @@ def selective_auc(correct: Tensor, uncertainty: Tensor) -> float:
 
 def auroc(ordinary: Tensor, foreign: Tensor) -> float:
     """The chance that a foreign input (M,) scores higher than an ordinary one (N,); a tie counts half."""
+    from sklearn.metrics import roc_auc_score
+
     ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
     is_foreign = torch.cat([torch.zeros_like(ordinary), torch.ones_like(foreign)])
     return float(roc_auc_score(is_foreign.numpy(), torch.cat([ordinary, foreign]).numpy()))
@@ -97,9 +84,7 @@ def _finite(name: str, values: Tensor) -> Tensor:
     if not values.numel():
         raise ValueError(f"{name} is empty; a score needs at least one example.")
     if not values.isfinite().all():
-        raise ValueError(
-            f"{name} holds NaN or infinity; check the inputs, and that training did not diverge."
-        )
+        raise ValueError(f"{name} holds NaN or infinity; check the inputs, and that training did not diverge.")
     return values
 
 
@@ -114,12 +99,3 @@ def _paired(**named: Tensor) -> tuple[Tensor, Tensor]:
     if len(first) != len(second):
         raise ValueError(f"{' and '.join(named)} must be equally long; got {len(first)} and {len(second)}.")
     return first, second
-
-
-def _labelled(probs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    probs, y = _finite("probs", probs), _vector("y", y)
-    if probs.dim() != 2 or len(probs) != len(y):
-        raise ValueError(f"probs has shape {tuple(probs.shape)}; for these labels it must be ({len(y)}, Q).")
-    if (strays := y[y != y.round().clamp(0, probs.shape[1] - 1)]).numel():
-        raise ValueError(f"y holds {strays[0]:g}; labels must be integers in 0..{probs.shape[1] - 1}.")
-    return probs, y.long()

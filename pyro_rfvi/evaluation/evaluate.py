@@ -1,0 +1,82 @@
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Data
+from ..models import Predictor
+from ..predictions import Classification, ValuePrediction
+from . import metrics
+
+
+def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None, **options: Any) -> dict[str, float]:
+    """Score a model on labelled `test` data, and on telling each foreign set in `ood` from them.
+
+    Classes get `accuracy`, `nll`, `ece`, `brier` and `selective_auc`. Values get `rmse`, `nll`, `crps` and
+    `coverage` (of the 95% interval), in the targets' units. With several labels or values for an input, `nll`
+    is of all together and the rest are averages over them.
+
+    A foreign set `name` gets `auroc_<name>` and `fpr95_<name>` by `novelty`, and `auroc_entropy_<name>` by
+    entropy, as in the papers; for values, by the predictive standard deviation.
+
+    :param options: passed to `model.predict`, such as `samples=10`.
+    """
+    if ood is not None and not isinstance(ood, Mapping):
+        raise TypeError(f'ood must map names to inputs, as in {{"svhn": x}}, got {type(ood).__name__}.')
+    columns: dict[str, list[Tensor]] = defaultdict(list)
+    for x, y in model.batches(test):
+        p = model.predict(x, **options)
+        scores = _class_scores(p, y) if isinstance(p, Classification) else _value_scores(p, y)
+        for name, values in {**scores, "nll": -p.log_prob(y), **(_strangeness(p) if ood else {})}.items():
+            columns[name].append(values.flatten().cpu().double())
+    ordinary = {name: torch.cat(parts) for name, parts in columns.items()}
+
+    results = _summarise(ordinary)
+    for name, data in (ood or {}).items():
+        chunks = [_strangeness(model.predict(x, **options)) for x in model.batches(data).unlabelled()]
+        novelty, entropy = (torch.cat([chunk[key] for chunk in chunks]) for key in ("novelty", "entropy"))
+        results[f"auroc_{name}"] = metrics.auroc(ordinary["novelty"], novelty)
+        results[f"fpr95_{name}"] = metrics.fpr95(ordinary["novelty"], novelty)
+        results[f"auroc_entropy_{name}"] = metrics.auroc(ordinary["entropy"], entropy)
+    return results
+
+
+def _class_scores(p: Classification, y: Tensor) -> dict[str, Tensor]:
+    probs, truth = p.outcome_probs, p.outcomes(y)
+    confidence, answer = probs.max(-1)
+    return {
+        "correct": answer == truth,
+        "confidence": confidence,
+        "uncertainty": torch.special.entr(probs).sum(-1),
+        "brier": probs.scatter_add(-1, truth.unsqueeze(-1), probs.new_full((*truth.shape, 1), -1)).square().sum(-1),
+    }
+
+
+def _value_scores(p: ValuePrediction, y: Tensor) -> dict[str, Tensor]:
+    y = p.targets(y).reshape(p.mean.shape)
+    low, high = p.interval(0.95)
+    return {"error": p.mean - y, "crps": p.crps(y), "covered": (low <= y) & (y <= high)}
+
+
+def _strangeness(p: Any) -> dict[str, Tensor]:
+    entropy = p.entropy if isinstance(p, Classification) else p.std.log().reshape(len(p), -1).sum(-1)
+    return {"novelty": p.novelty, "entropy": entropy}
+
+
+def _summarise(column: dict[str, Tensor]) -> dict[str, float]:
+    if "correct" in column:
+        return {
+            "accuracy": column["correct"].mean().item(),
+            "nll": column["nll"].mean().item(),
+            "ece": metrics.ece(column["confidence"], column["correct"]),
+            "brier": column["brier"].mean().item(),
+            "selective_auc": metrics.selective_auc(column["correct"], column["uncertainty"]),
+        }
+    return {
+        "rmse": column["error"].square().mean().sqrt().item(),
+        "nll": column["nll"].mean().item(),
+        "crps": column["crps"].mean().item(),
+        "coverage": column["covered"].mean().item(),
+    }

@@ -1,0 +1,204 @@
+"""Training data that can be split and shuffled."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from .. import data as datasets
+from .. import inputs
+from ..inputs import Inputs
+
+
+@dataclass(frozen=True)
+class Examples(ABC):
+    """Labelled examples, with all their `targets` at hand on the CPU.
+
+    :param batch_size: that of the user's DataLoader, if they passed one.
+    """
+
+    targets: Tensor
+    batch_size: int | None
+
+    @property
+    @abstractmethod
+    def data(self) -> datasets.Data:
+        """The examples as a data argument."""
+
+    @abstractmethod
+    def subset(self, rows: Tensor) -> Self: ...
+
+    @abstractmethod
+    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
+        """The examples in each batch of row numbers."""
+
+    def num_batches(self, batch_size: int) -> int:
+        # Even batches leave no last batch of one, which BatchNorm would refuse.
+        number = -(-len(self) // batch_size)
+        return number if batch_size == 1 else min(number, max(len(self) // 2, 1))
+
+    def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
+        """One epoch."""
+        return self._load(torch.randperm(len(self), device="cpu").tensor_split(self.num_batches(batch_size)))
+
+    def first_batch(self) -> tuple[Inputs, Tensor]:
+        """Up to 64 examples from all over the data."""
+        return next(iter(self._load([torch.arange(0, len(self), -(-len(self) // 64), device="cpu")])))
+
+    def to(self, like: Tensor) -> Self:
+        """These examples made ready for a network whose weights are like `like`."""
+        return self
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Tensors(Examples):
+    """Examples in memory, which are batched by one indexing operation."""
+
+    x: Inputs
+
+    @property
+    def data(self) -> datasets.Data:
+        return self.x, self.targets
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, x=inputs.take(self.x, rows), targets=self.targets[rows])
+
+    def to(self, like: Tensor) -> Self:
+        size = sum(tensor.nbytes for tensor in inputs.tensors(self.x))
+        if like.is_cuda and size > torch.cuda.mem_get_info(like.device)[0] / 4:
+            return self
+        return replace(self, x=inputs.move(self.x, like))
+
+    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Inputs, Tensor]]:
+        device = inputs.tensors(self.x)[0].device
+        batches = list(batches)
+        order = torch.cat(batches)
+        sizes = [len(rows) for rows in batches]
+        for rows, y in zip(order.to(device).split(sizes), self.targets[order].to(device).split(sizes), strict=True):
+            yield inputs.apply(partial(torch.index_select, dim=0, index=rows), self.x), y
+
+
+@dataclass(frozen=True)
+class Rows(Examples):
+    """Some `rows` of a map-style Dataset, read by a DataLoader with the given `options`."""
+
+    dataset: Any
+    rows: Tensor
+    options: dict[str, Any]
+
+    @property
+    def data(self) -> datasets.Data:
+        return self._loader(self.rows.split(self.batch_size or 64))
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, rows=self.rows[rows], targets=self.targets[rows])
+
+    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
+        return datasets.Batches(self._loader(self.rows[batch] for batch in batches))
+
+    def _loader(self, batches: Iterable[Tensor]) -> torch_data.DataLoader[Any]:
+        return torch_data.DataLoader(self.dataset, batch_sampler=[rows.tolist() for rows in batches], **self.options)
+
+
+@dataclass(frozen=True)
+class Stream(Examples):
+    """Batches that come in the user's own order, as from a custom sampler or an iterable Dataset."""
+
+    batches: datasets.Batches
+    length: int
+
+    @property
+    def data(self) -> datasets.Data:
+        return self.batches
+
+    def subset(self, rows: Tensor) -> Self:
+        raise ValueError(
+            "Data with their own sampler or order cannot be split: pass held-out data as validation=, "
+            "or validation=0 with calibrate=False."
+        )
+
+    def num_batches(self, batch_size: int) -> int:
+        return self.length
+
+    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
+        return self.batches
+
+
+def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size: int | None = None) -> Examples:
+    """Any data argument as `Examples`."""
+    batches = datasets.Batches(data, preprocess, batch_size)
+    if batches.whole is not None:
+        targets = batches.targets().cpu()
+        _check_finite(batches)
+        return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]))
+    if isinstance(data, torch_data.DataLoader) and _reads_every_row_once(data):
+        sampler = data.sampler
+        rows = (
+            torch.as_tensor(sampler.indices, device="cpu")
+            if isinstance(sampler, torch_data.SubsetRandomSampler)
+            else None
+        )
+        if type(data.dataset) is torch_data.TensorDataset and data.collate_fn is torch_data.default_collate:
+            examples = replace(read(data.dataset), batch_size=data.batch_size)
+            return examples if rows is None else examples.subset(rows)
+        names = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn", "multiprocessing_context")
+        return _rows(data.dataset, rows, data.batch_size, {name: getattr(data, name) for name in names})
+    if datasets.is_dataset(data) and not isinstance(data, torch_data.IterableDataset):
+        return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
+    labels = [y.cpu() for _, y in batches]
+    return Stream(torch.cat(labels), len(labels[0]), batches, len(labels))
+
+
+def _check_finite(batches: datasets.Batches) -> None:
+    for x, _ in batches:
+        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in inputs.tensors(x)):
+            raise ValueError("The inputs hold NaN or infinite values: fill them in, or drop those rows.")
+
+
+def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
+    sampler = loader.sampler
+    if loader.batch_size is None:
+        return False
+    if type(sampler) is torch_data.RandomSampler:
+        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+    return type(sampler) in (torch_data.SequentialSampler, torch_data.SubsetRandomSampler)
+
+
+def _rows(dataset: Any, rows: Tensor | None, batch_size: int | None, options: dict[str, Any]) -> Rows:
+    rows = torch.arange(len(dataset), device="cpu") if rows is None else rows
+    examples = Rows(rows, batch_size, dataset, rows, options)
+    listed = _listed_targets(dataset)
+    return replace(examples, targets=datasets.Batches(examples.data).targets() if listed is None else listed[rows])
+
+
+def _listed_targets(dataset: Any) -> Tensor | None:
+    """The labels of one of torchvision's own data sets, without opening every image."""
+    if type(dataset) is torch_data.Subset:
+        targets = _listed_targets(dataset.dataset)
+        return None if targets is None else targets[torch.as_tensor(dataset.indices, device="cpu")]
+    if type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None:
+        return inputs.as_tensor(dataset.targets) if hasattr(dataset, "targets") else None
+    return None
+
+
+def class_names(data: datasets.Data) -> list[str] | None:
+    """The `classes` of an ImageFolder or the like, also from inside a DataLoader or a Subset."""
+    while isinstance(data, torch_data.DataLoader | torch_data.Subset):
+        data = data.dataset
+    names = getattr(data, "classes", None)
+    return (
+        [str(name) for name in names]
+        if isinstance(names, list) and not getattr(data, "target_transform", None)
+        else None
+    )

@@ -1,0 +1,91 @@
+"""The optimiser and its schedule, which run unbroken through both phases."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..models import BNN
+from ..optim import FusedOptim
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a run optimises. The learning rate warms up over the first 5% of the steps, then falls on a cosine.
+
+    :param batch_size: examples for each optimiser step.
+    :param accumulate: the number of parts in which a batch goes through the network, to save memory.
+    :param lr: for the backbone; `head_lr` is for the last layer's mean.
+    :param optimizer: "sgd" has momentum 0.9, as in the papers.
+    """
+
+    epochs: int
+    batch_size: int
+    lr: float
+    head_lr: float
+    weight_decay: float
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    clip_norm: float | None = None
+    accumulate: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "accumulate"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise ValueError(f"{name} must be a whole number from 1 up, got {getattr(self, name)!r}.")
+        if not (self.lr > 0 and self.weight_decay >= 0):
+            raise ValueError(
+                f"lr must be positive and weight_decay not negative, got {self.lr} and {self.weight_decay}."
+            )
+        if self.optimizer not in ("adamw", "sgd"):
+            raise ValueError(f'optimizer must be "adamw" or "sgd", got {self.optimizer!r}.')
+
+    def build_optimizer(self, bnn: BNN, num_steps: int) -> FusedOptim:
+        weights = [parameter for parameter in bnn.backbone.parameters() if parameter.requires_grad]
+        known = {*weights, bnn.posterior.loc}
+        scales = [parameter for parameter in bnn.parameters() if parameter.requires_grad and parameter not in known]
+        is_adam = self.optimizer == "adamw"
+        groups: list[dict[str, Any]] = [
+            {"params": weights},
+            {"params": [bnn.posterior.loc], "lr": self.head_lr},
+            # These are logarithms of scales: they have further to go than weights, and 0 is no natural value.
+            {"params": scales, "lr": self.head_lr * (10 if is_adam else 1), "weight_decay": 0.0},
+        ]
+        if is_adam:
+            optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+                groups, self.lr, weight_decay=self.weight_decay, fused=True
+            )
+        else:
+            optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, weight_decay=self.weight_decay)
+        return FusedOptim(optimizer, LambdaLR(optimizer, WarmCosine(num_steps)), self.clip_norm)
+
+
+@dataclass
+class WarmCosine:
+    """The learning rate's factor at each step. From step `hold` on, if set, it stays as it is."""
+
+    num_steps: int
+    hold: int | None = None
+
+    def __call__(self, step: int) -> float:
+        step = min(step, self.num_steps if self.hold is None else self.hold)
+        warmup = self.num_steps // 20
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        return (1 + math.cos(math.pi * (step - warmup) / (self.num_steps - warmup))) / 2
+
+
+def default_epochs(size: int, batch_size: int, fine_tuning: bool) -> int:
+    epochs, steps = (10, 300) if fine_tuning else (20, 1500)
+    return max(epochs, math.ceil(steps / math.ceil(size / max(batch_size, 1))))
+
+
+def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tuple[float, float]:
+    """The backbone's and the last layer's learning rates. Weights that know something already get a tenth.
+
+    AdamW's rate is 0.01 for tiny networks, and falls to 0.001 at two million weights.
+    """
+    size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
+    rate = 0.1 if optimizer == "sgd" else min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
+    return rate / 10 if pretrained else rate, rate / 10 if fits else rate

@@ -1,0 +1,82 @@
+"""Where training starts: the likelihood, the targets' units, and what the network knows already."""
+
+import torch
+from torch import Tensor, nn
+
+from ..inputs import Inputs
+from ..likelihoods import Categorical, Gaussian, Likelihood
+from ..models import BNN
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def infer_likelihood(y: Tensor, num_outputs: int) -> Likelihood:
+    """Float targets regress, and integer ones classify."""
+    width = y.shape[1:].numel()
+    if y.is_floating_point() and width == num_outputs:
+        return Gaussian(width)
+    if not y.is_floating_point() and width == 1 and num_outputs > 1:
+        return Categorical(num_outputs)
+    raise ValueError(
+        f"Cannot tell the task from {y.dtype} targets of shape {tuple(y.shape)} and a network with {num_outputs} "
+        "outputs. Pass integer labels with an output for each class, floats with an output for each column, "
+        "or likelihood=."
+    )
+
+
+def balanced_weights(y: Tensor, num_classes: int) -> Tensor:
+    """Class weights that make all classes count alike, and average 1 over the examples."""
+    counts = y.reshape(-1).long().bincount(minlength=num_classes)
+    return len(y) / (counts.count_nonzero() * counts.clamp_min(1))
+
+
+@torch.no_grad()
+def adopt_targets(bnn: BNN, targets: Tensor, x: Inputs, y: Tensor) -> bool:
+    """Standardise a regression's targets, and say whether the network predicts the batch (x, y) well already.
+
+    If it does, its last layer is converted to the new units, so that it goes on doing so.
+    """
+    likelihood, loc = bnn.likelihood, bnn.posterior.loc
+    f = bnn.head().mean(bnn.features(x))
+    if not isinstance(likelihood, Gaussian):
+        return bool(likelihood.misfit(f, y) < 0.7 * likelihood.misfit(torch.zeros_like(f), y))
+    likelihood.standardize(targets)
+    width, shift, unit = likelihood.width, likelihood.shift, likelihood.unit
+    errors = (f[:, :width] - y.reshape(-1, width).to(unit)) / unit
+    if errors.square().mean() > 0.5:
+        return False
+    loc[:width, -1] -= shift.to(loc)
+    loc[:width] /= unit.to(loc).unsqueeze(1)
+    loc[width:, -1] -= unit.to(loc).log()[: len(loc) - width]
+    return True
+
+
+@torch.no_grad()
+def looks_pretrained(network: nn.Module) -> bool:
+    """Whether most weight matrices have structure. A random one keeps its spectrum when shuffled."""
+    generator = torch.Generator().manual_seed(0)
+    matrices = [layer.weight.flatten(1)[:128, :512] for layer in network.modules() if isinstance(layer, _LAYERS)]
+    votes = []
+    for matrix in matrices:
+        if min(matrix.shape) >= 16 and matrix.numel() >= 1024:
+            matrix = matrix.cpu().float()
+            shuffled = _shuffled(matrix, generator)
+            votes.append(bool((matrix @ matrix.T).square().sum() > 1.25 * (shuffled @ shuffled.T).square().sum()))
+    return 2 * sum(votes) > len(votes)
+
+
+@torch.no_grad()
+def reinitialize(bnn: BNN) -> None:
+    """Draw an untrained network anew, by shuffling each layer's weights. That keeps whichever scheme made them."""
+    for layer in bnn.backbone.modules():
+        if isinstance(layer, _LAYERS):
+            for parameter in layer.parameters(recurse=False):
+                if parameter.requires_grad:
+                    parameter.copy_(_shuffled(parameter))
+    weight = bnn.posterior.loc[:, :-1]
+    weight.copy_(_shuffled(weight))
+
+
+def _shuffled(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    order = torch.randperm(values.numel(), generator=generator, device="cpu")
+    return values.reshape(-1)[order].reshape(values.shape)
