@@ -1,0 +1,134 @@
+"""The methods that the papers compare against: SWAG, SNGP and weight-space VI on all layers.
+
+Each function returns a `Predictor` with a Pyro `model` and `guide`. With `calibrate=False` it is the method as
+published. The other baselines are `fit(method="map")`, `fit(method="wvi-last-layer")` and `fit_ensemble`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .data import Data
+from .inputs import Inputs
+from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
+from .modes import seeded
+from .priors.base import check_positive
+from .training import Recipe, Trainer, prepare
+from .training.settings import default_rates
+
+Model = TypeVar("Model", bound=Predictor)
+
+MIN_SNAPSHOTS = 20
+
+
+def swag(
+    run: Trainer, *, lr: float | None = None, rank: int = 20, draws: int = 30, calibrate: bool = True
+) -> SWAGNetwork:
+    """Spend the remaining epochs of a copy of `run` at a constant learning rate, and fit SWAG to the iterates.
+
+    There is a snapshot for each remaining epoch, and at least 20 or `rank` of them, evenly spaced in steps.
+
+    :param run: a paused run that is still in phase I. It stays as it is.
+    :param lr: the backbone's rate while collecting; the other rates keep their proportions to it. By default
+        it is a tenth of the run's peak rate.
+
+    Example::
+
+        model = swag(training.prepare(network, train, method="map", epochs=20).run(until=16))
+    """
+    lr = run.settings.lr / 10 if lr is None else lr
+    check_positive(lr=lr)
+    steps = run.num_steps - run.step
+    if steps < rank:
+        raise ValueError(f"A rank of {rank} needs as many steps, and the run has {steps} left: pause it earlier.")
+    if calibrate:
+        run.splits.check_held_out()
+    count = min(max(MIN_SNAPSHOTS, rank, run.settings.epochs - run.epoch), steps)
+    snapshot_steps = {run.step + steps * index // count for index in range(1, count + 1)}
+
+    run = run.branch(Recipe("swag", on_features=True))
+    bnn, optimizer = run.whole, run.optim.optimizer
+    with seeded(run.seed, bnn.posterior.loc.device):
+        model = SWAGNetwork(bnn.backbone, bnn.num_features, bnn.likelihood, rank=rank, draws=draws)
+    model.posterior.loc = bnn.posterior.loc
+
+    def record(*_: Any) -> None:
+        if run.step + 1 in snapshot_steps:  # the run counts a step only after the optimiser has taken it
+            model.record()
+
+    def batches() -> Iterator[Inputs]:
+        for x, _ in run.splits.sample.shuffled(run.settings.batch_size):
+            yield x if run.augment is None else run.augment(model.as_inputs(x))
+
+    run.optim.scheduler = None
+    for group in optimizer.param_groups:
+        group["lr"] = group["initial_lr"] * lr / run.settings.lr
+    with optimizer.register_step_post_hook(record):
+        run.run().finish(calibrate=False)
+    with seeded(run.seed, bnn.posterior.loc.device):
+        model.fix_draws(batches)
+    _inherit(model, bnn)
+    model.recipe |= {"swag_lr": lr, "rank": rank, "draws": draws, "snapshots": count}
+    return _finish(model, run, calibrate)
+
+
+def sngp(
+    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **prepare_options: Any
+) -> SNGP:
+    """Train a copy of `network` as an `SNGP`, with a Gaussian process in place of its last layer.
+
+    The arguments are `fit`'s. The factor is tuned on the validation data, with or without `calibrate`.
+    """
+    run = prepare(network, train, method=Recipe("sngp", on_features=True), **prepare_options)
+    if run.splits.validation is None:
+        raise ValueError("SNGP tunes its factor on held-out data, and there are none: pass more data, or validation=.")
+    if calibrate:
+        run.splits.check_held_out()
+    bnn, settings = run.whole, run.settings
+    with seeded(run.seed, bnn.posterior.loc.device):
+        model = SNGP(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.posterior.loc.device)
+    if prepare_options.get("lr") is None:  # the last layer is new, however well the network's own one fitted
+        settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
+    _inherit(model, bnn)
+    Trainer(model, run.recipe, settings, run.splits, run.seed, run.augment).run(progress=progress).finish(False)
+    model.fit_precision(run.splits.train.data).tune_factor(run.splits.validation.data)
+    return _finish(model, run, calibrate)
+
+
+def weight_space_vi(
+    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **prepare_options: Any
+) -> AllLayersBNN:
+    """Train a copy of `network` as an `AllLayersBNN`. The arguments are `fit`'s.
+
+    There is no weight decay by default, since the prior does its work.
+    """
+    run = prepare(network, train, method=Recipe("wvi-all-layers", weight_decay=False), **prepare_options)
+    if calibrate:
+        run.splits.check_held_out()
+    bnn = run.whole
+    with seeded(run.seed, bnn.posterior.loc.device):
+        model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data)
+    model.to(bnn.posterior.loc.device).posterior.loc = bnn.posterior.loc
+    _inherit(model, bnn)
+    run = Trainer(model, run.recipe, run.settings, run.splits, run.seed, run.augment)
+    draws, model.num_draws = model.num_draws, 3  # or each epoch's validation would cost more than its training
+    run.run(progress=progress).finish(calibrate=False)
+    model.num_draws = draws
+    return _finish(model, run, calibrate)
+
+
+def _inherit(model: Predictor, bnn: BNN) -> None:
+    """Give `model` what `prepare` and training noted on `bnn`."""
+    model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
+    model.recipe, model.history = bnn.recipe, bnn.history
+    if isinstance(model, BNN):
+        model.autocast = bnn.autocast
+
+
+def _finish(model: Model, run: Trainer, calibrate: bool) -> Model:
+    if calibrate:
+        with seeded(run.seed, model.calibration.scale.device):
+            run.splits.calibrate(model)
+    return model.eval()
