@@ -1,14 +1,15 @@
 """Reading the data arguments that users pass: a DataLoader, a Dataset or an (x, y) pair."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset, default_collate
 
-from . import inputs
+from . import distributed, inputs
 from .images import is_image
 from .inputs import Inputs
 
@@ -16,6 +17,13 @@ Data: TypeAlias = Any
 """A DataLoader or list of batches, a Dataset, or an (x, y) pair of tensors, arrays or mappings of them."""
 
 Preprocess: TypeAlias = Callable[[Any], Tensor] | None
+Result = TypeVar("Result")
+
+
+class Shard(NamedTuple):
+    """One process's part of a data set, of which the other processes hold the rest."""
+
+    data: Data
 
 
 class Batches:
@@ -23,23 +31,33 @@ class Batches:
 
     :param preprocess: turns a PIL image into a tensor.
     :param batch_size: for data that is not batched yet; the default depends on an example's size.
+    :param classes: the model's class names. An ImageFolder's labels are matched to them by name.
     """
 
-    def __init__(self, data: Data, preprocess: Preprocess = None, batch_size: int | None = None) -> None:
+    def __init__(
+        self, data: Data, preprocess: Preprocess = None, batch_size: int | None = None, classes: list[str] | None = None
+    ) -> None:
         if isinstance(data, Iterator):
             raise TypeError(
                 f"A {type(data).__name__} can be read only once: pass a DataLoader, a Dataset or an (x, y) pair."
             )
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
-        self.data, self.preprocess, self.batch_size = data, preprocess, batch_size
-        self.whole = in_memory(data)
+        self.is_shard = isinstance(data, Shard) or isinstance(getattr(data, "sampler", None), DistributedSampler)
+        self.data = data.data if isinstance(data, Shard) else data
+        self.preprocess, self.batch_size, self.classes = preprocess, batch_size, classes
+        self.whole = in_memory(self.data)
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        numbers = self._class_numbers()
         for x, y in self._read():
             if y is None:
                 raise TypeError('These data have no targets: pass (x, y) pairs, or mappings with a "labels" key.')
-            yield x, y
+            yield x, y if numbers is None else numbers[y]
+
+    def gather(self, result: Result) -> list[Result]:
+        """What each process that holds a part of these data found; just `result` if they are all here."""
+        return distributed.gather(result) if self.is_shard else [result]
 
     def unlabelled(self) -> Iterator[Inputs]:
         """The inputs alone; the data need not have targets."""
@@ -48,15 +66,32 @@ class Batches:
         return (x for x, _ in self._read())
 
     def targets(self) -> Tensor:
-        return torch.cat([y for _, y in self])
+        """All the targets, on the CPU."""
+        return torch.cat(self.gather(torch.cat([y for _, y in self]).cpu()))
+
+    def _class_numbers(self) -> Tensor | None:
+        """The model's number for each of the data's own classes, if both have names and they differ."""
+        names = None if self.classes is None else class_names(self.data)
+        if self.classes is None or names is None or names == self.classes:
+            return None
+        if unknown := sorted(set(names) - set(self.classes)):
+            raise ValueError(f"The model has no classes named {unknown}: leave them out, or pass them as foreign data.")
+        return torch.tensor([self.classes.index(name) for name in names], device="cpu")
 
     def _read(self) -> Iterator[tuple[Inputs, Tensor | None]]:
-        empty = True
+        # A DistributedSampler repeats rows to give all ranks as many, and they must not count twice.
+        sampler: Any = getattr(self.data, "sampler", None)
+        is_padded = isinstance(sampler, DistributedSampler)
+        limit = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) if is_padded else math.inf
+        count = 0
         for x, y in self._source():
+            if count + inputs.count(x) > limit:
+                rows = slice(int(limit - count))
+                x, y = inputs.take(x, rows), None if y is None else y[rows]
             if inputs.count(x):
-                empty = False
+                count += inputs.count(x)
                 yield x, y
-        if empty:
+        if not count:
             raise ValueError("The data have no rows.")
 
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
@@ -99,6 +134,16 @@ def is_dataset(data: Data) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and is_image(data[0])
     return isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
+
+
+def class_names(data: Data) -> list[str] | None:
+    """The `classes` of an ImageFolder or the like, also from inside a DataLoader or a Subset."""
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
+    names = getattr(data, "classes", None)
+    if not isinstance(names, list) or getattr(data, "target_transform", None) is not None:
+        return None
+    return [str(name) for name in names]
 
 
 def unpack(batch: Any) -> tuple[Inputs, Tensor | None]:

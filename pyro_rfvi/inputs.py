@@ -37,6 +37,10 @@ def count(x: Inputs) -> int:
     return tensors(x)[0].shape[0]
 
 
+def describe(x: Inputs) -> str:
+    return ", ".join(f"{tensor.dtype} of shape {tuple(tensor.shape)}" for tensor in tensors(x))
+
+
 def take(x: Inputs, rows: Tensor | slice) -> Inputs:
     return apply(lambda tensor: tensor[rows], x)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import pyro
@@ -43,6 +44,11 @@ class Step(NamedTuple):
     terms: dict[int, Term]
 
 
+@cache
+def _compiled_call(backend: str) -> Callable[..., Any]:
+    return torch.compile(inputs.call, backend=backend)
+
+
 class BNN(LastLayerNetwork, PyroModule):
     """A network with a Bayesian last layer, f = Ψ [backbone(x), 1], and priors over its outputs::
 
@@ -79,11 +85,10 @@ class BNN(LastLayerNetwork, PyroModule):
     ) -> None:
         super().__init__(backbone, num_features, likelihood, posterior)
         if num_data < 1 or not weight_noise >= 0:
-            raise ValueError(
-                f"num_data must be at least 1 and weight_noise at least 0, got {num_data} and {weight_noise}."
-            )
+            raise ValueError(f"Expected num_data >= 1 and weight_noise >= 0, got {num_data} and {weight_noise}.")
         self.num_data, self.weight_noise = num_data, weight_noise
         self.autocast: torch.dtype | None = None  # a lower precision for the backbone in training steps
+        self.compiler: str | None = None  # a `torch.compile` backend for the backbone in training steps
         # Priors are settings of training, as the optimiser is: a plain tuple keeps them out of the state_dict.
         self.priors: tuple[Prior, ...] = ()
 
@@ -209,11 +214,12 @@ class BNN(LastLayerNetwork, PyroModule):
         extras = {index: extra for index, extra in drawn.items() if extra is not None}
         rows = inputs.concatenate([x, *extras.values()])
         lower = self.autocast is not None and self.backbone.training
+        call = _compiled_call(self.compiler) if self.compiler and self.backbone.training else inputs.call
         with (
             TrainingRowsOnly(size, inputs.count(rows)) if extras else nullcontext(),
             torch.autocast(self.posterior.loc.device.type, self.autocast) if lower else nullcontext(),
         ):
-            h = self._run_backbone(rows, weights)
+            h = self._as_features(call(self.backbone, rows, weights), rows)
         parts = h.split([size, *map(inputs.count, extras.values())]) if extras else (h,)
         batch = Points(parts[0], x, width)
         new = {

@@ -82,18 +82,23 @@ class LastLayerNetwork(Predictor):
         return self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
 
     def _checked_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-        h = self._run_backbone(self.as_inputs(x), weights)
+        x = self.as_inputs(x)
+        try:
+            h = self._as_features(inputs.call(self.backbone, x, weights), x)
+        except RuntimeError as error:
+            error.add_note(f"The backbone was given a batch of {inputs.describe(x)}. Is that what it was trained on?")
+            raise
         if not h.sum().isfinite():
             raise ValueError("The features are not finite: the inputs hold NaN or infinity, or training diverged.")
         return h
 
-    def _run_backbone(self, x: Inputs, weights: dict[str, Tensor] | None) -> Tensor:
-        h = inputs.call(self.backbone, x, weights)
+    def _as_features(self, h: Any, x: Inputs) -> Tensor:
         expected = (inputs.count(x), self.num_features)
         if not isinstance(h, Tensor) or h.shape != expected:
             got = f"shape {tuple(h.shape)}" if isinstance(h, Tensor) else f"a {type(h).__name__}"
             raise ValueError(
-                f"The backbone must give features of shape {expected}, got {got}: check x and num_features."
+                f"For a batch of {inputs.describe(x)} the backbone must give features of shape {expected}, got {got}: "
+                "check num_features, and that the inputs have a batch dimension."
             )
         return h.to(self.posterior.loc.dtype)
 

@@ -43,7 +43,7 @@ class Predictor(nn.Module):
 
     def batches(self, data: Data, batch_size: int | None = None) -> Batches:
         """Any data argument as batches of tensors for this model."""
-        return Batches(data, self.preprocessing, batch_size)
+        return Batches(data, self.preprocessing, batch_size, self.class_names)
 
     @torch.no_grad()
     def calibrate(self, data: Data, *, familiar: Data | None = None) -> Self:

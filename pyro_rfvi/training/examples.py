@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from .. import data as datasets
-from .. import inputs
+from .. import distributed, inputs
 from ..inputs import Inputs
 
 
@@ -44,7 +44,23 @@ class Examples(ABC):
 
     def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
         """One epoch."""
-        return self._load(torch.randperm(len(self), device="cpu").tensor_split(self.num_batches(batch_size)))
+        return self._load(self._random_batches(batch_size))
+
+    def shuffled_parts(self, batch_size: int) -> Iterator[tuple[tuple[Inputs, Tensor], float]]:
+        """One epoch: this process's part of each batch, and the share of the batch that the part is."""
+        batches = self._random_batches(batch_size)
+        rank, world = distributed.rank(), distributed.world_size()
+        parts = [rows[rank::world] for rows in batches] if world > 1 else batches
+        shares = [len(part) / len(rows) for part, rows in zip(parts, batches, strict=True)]
+        return zip(self._load(parts), shares, strict=True)
+
+    @property
+    def shard(self) -> datasets.Data:
+        """This process's part of the examples, as a data argument."""
+        rank, world = distributed.rank(), distributed.world_size()
+        if world == 1 or len(self) < world:
+            return self.data
+        return datasets.Shard(self.subset(torch.arange(rank, len(self), world, device="cpu")).data)
 
     def first_batch(self) -> tuple[Inputs, Tensor]:
         """Up to 64 examples from all over the data."""
@@ -53,6 +69,9 @@ class Examples(ABC):
     def to(self, like: Tensor) -> Self:
         """These examples made ready for a network whose weights are like `like`."""
         return self
+
+    def _random_batches(self, batch_size: int) -> tuple[Tensor, ...]:
+        return torch.randperm(len(self), device="cpu").tensor_split(self.num_batches(batch_size))
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -139,7 +158,7 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
     """Any data argument as `Examples`."""
     batches = datasets.Batches(data, preprocess, batch_size)
     if batches.whole is not None:
-        targets = batches.targets().cpu()
+        targets = batches.targets()
         _check_finite(batches)
         return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]))
     if isinstance(data, torch_data.DataLoader) and _reads_every_row_once(data):
@@ -149,13 +168,16 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
             if isinstance(sampler, torch_data.SubsetRandomSampler)
             else None
         )
+        size = (data.batch_size or 1) * getattr(sampler, "num_replicas", 1)
         if type(data.dataset) is torch_data.TensorDataset and data.collate_fn is torch_data.default_collate:
-            examples = replace(read(data.dataset), batch_size=data.batch_size)
+            examples = replace(read(data.dataset), batch_size=size)
             return examples if rows is None else examples.subset(rows)
         names = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn", "multiprocessing_context")
-        return _rows(data.dataset, rows, data.batch_size, {name: getattr(data, name) for name in names})
+        return _rows(data.dataset, rows, size, {name: getattr(data, name) for name in names})
     if datasets.is_dataset(data) and not isinstance(data, torch_data.IterableDataset):
         return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
+    if distributed.world_size() > 1:
+        raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
     labels = [y.cpu() for _, y in batches]
     return Stream(torch.cat(labels), len(labels[0]), batches, len(labels))
 
@@ -172,7 +194,11 @@ def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
         return False
     if type(sampler) is torch_data.RandomSampler:
         return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-    return type(sampler) in (torch_data.SequentialSampler, torch_data.SubsetRandomSampler)
+    return type(sampler) in (
+        torch_data.SequentialSampler,
+        torch_data.SubsetRandomSampler,
+        torch_data.DistributedSampler,
+    )
 
 
 def _rows(dataset: Any, rows: Tensor | None, batch_size: int | None, options: dict[str, Any]) -> Rows:
@@ -190,15 +216,3 @@ def _listed_targets(dataset: Any) -> Tensor | None:
     if type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None:
         return inputs.as_tensor(dataset.targets) if hasattr(dataset, "targets") else None
     return None
-
-
-def class_names(data: datasets.Data) -> list[str] | None:
-    """The `classes` of an ImageFolder or the like, also from inside a DataLoader or a Subset."""
-    while isinstance(data, torch_data.DataLoader | torch_data.Subset):
-        data = data.dataset
-    names = getattr(data, "classes", None)
-    return (
-        [str(name) for name in names]
-        if isinstance(names, list) and not getattr(data, "target_transform", None)
-        else None
-    )

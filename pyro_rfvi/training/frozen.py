@@ -1,9 +1,8 @@
 """Training only the last layer, on features that are computed once."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..data import Batches
 from ..models import BNN
 from .examples import Examples, Tensors
 
@@ -17,5 +16,14 @@ def last_layer_of(bnn: BNN) -> BNN:
 
 def features_of(bnn: BNN, examples: Examples) -> Tensors:
     """The examples with their features as inputs."""
-    x, y = zip(*((bnn.features(x), y) for x, y in Batches(examples.data)), strict=True)
-    return Tensors(torch.cat(y).cpu(), examples.batch_size, torch.cat(x))
+    batches = bnn.batches(examples.shard)
+    x, y = zip(*((bnn.features(x).cpu(), y.cpu()) for x, y in batches), strict=True)
+    features, targets = (_interleave(batches.gather(torch.cat(chunks))) for chunks in (x, y))
+    return Tensors(targets, examples.batch_size, features).to(bnn.posterior.loc)
+
+
+def _interleave(shards: list[Tensor]) -> Tensor:
+    """The rows that were dealt out to the processes, back in their order."""
+    if len(shards) == 1:
+        return shards[0]
+    return nn.utils.rnn.pad_sequence(shards).flatten(0, 1)[: sum(map(len, shards))]

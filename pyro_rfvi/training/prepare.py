@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..data import Data
+from .. import distributed
+from ..data import Data, class_names
 from ..inputs import Inputs
 from ..likelihoods import Categorical, Likelihood
 from ..models import BNN
@@ -40,6 +41,7 @@ def prepare(
     freeze_backbone: bool = False,
     device: torch.device | str | None = None,
     precision: str = "auto",
+    compile: bool | str = False,
     seed: int | None = None,
     member: int = 0,
 ) -> Trainer:
@@ -49,13 +51,14 @@ def prepare(
     :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
     :param validation: held-out data, or the share to split off by class. By default 10%, and at most 5,000 rows.
     :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
-    :param batch_size: by default the DataLoader's, or a sixteenth of the data between 32 and 128.
+    :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
     :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights.
     :param accumulate: send each batch through the network in this many parts, to save memory.
     :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
     :param freeze_backbone: train the last layer only, with BatchNorm frozen too.
     :param device: by default a GPU if there is one.
     :param precision: the backbone's in training steps: "auto", "float32" or "bfloat16".
+    :param compile: run the backbone's training steps through `torch.compile`; a string names the backend.
     :param seed: fixes the split, the order and the noise. By default it is drawn from torch's generator.
     :param member: an ensemble member's number. It changes the starting weights and the order, but not the split.
     """
@@ -67,7 +70,11 @@ def prepare(
             timm_name, (network, preprocessing) = network, from_timm(network, num_outputs=1)
         if not isinstance(network, nn.Module):
             raise TypeError(f"network must be a torch.nn.Module or a timm model's name, got {type(network).__name__}.")
-        data, names = examples.read(train, preprocessing, batch_size), examples.class_names(train)
+        data, names = examples.read(train, preprocessing, batch_size), class_names(train)
+        if not all(
+            torch.equal(data.targets.nan_to_num(), other.nan_to_num()) for other in distributed.gather(data.targets)
+        ):
+            raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
         x, y = data.first_batch()
         backbone, linear = cut_head(network, x)
         if timm_name is not None:
@@ -84,6 +91,7 @@ def prepare(
         )
         bnn.preprocessing, bnn.class_names = preprocessing, names
         bnn.to(hardware.choose_device(device, linear.weight.dtype))
+        distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
         fits = start.adopt_targets(bnn, splits.train.targets, x, y)
         pretrained = fits or timm_name is not None or start.looks_pretrained(bnn.backbone)
         if freeze_backbone:
@@ -93,6 +101,7 @@ def prepare(
         hardware.try_channels_last(bnn, x)
         precision = hardware.choose_precision(precision, bnn)
         bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
+        bnn.compiler = "inductor" if compile is True else compile or None
         bnn.recipe = {"timm_name": timm_name, "precision": precision, "freeze_backbone": freeze_backbone}
 
         if batch_size is None:
@@ -107,15 +116,17 @@ def prepare(
 
 
 def choose_seed(seed: int | None) -> int:
-    return int(torch.randint(2**31, (), device="cpu")) if seed is None else int(seed)
+    """The run's seed, which all processes share."""
+    distributed.join()
+    return distributed.gather(int(torch.randint(2**31, (), device="cpu")) if seed is None else int(seed))[0]
 
 
-def _outputs_needed(y: Tensor, class_names: list[str] | None, likelihood: Likelihood | None) -> int:
+def _outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | None) -> int:
     if likelihood is not None:
         return likelihood.num_outputs
     if y.is_floating_point():
         return y.shape[1:].numel()
-    return max(int(y.max()) + 1, len(class_names or ()))
+    return max(int(y.max()) + 1, len(names or ()))
 
 
 def _choose_likelihood(given: Likelihood | None, class_weight: Any, y: Tensor, num_outputs: int) -> Likelihood:

@@ -57,7 +57,7 @@ class Splits:
         return self.validation
 
     def calibrate(self, model: Predictor) -> None:
-        model.calibrate(self.check_held_out().data, familiar=self.sample.data)
+        model.calibrate(self.check_held_out().shard, familiar=self.sample.shard)
 
 
 def stratified_split(groups: Tensor, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -2,28 +2,28 @@
 
 import copy
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
 
 import pyro
 import torch
-from pyro import poutine
-from pyro.infer import SVI, TraceMeanField_ELBO
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import inputs
+from .. import distributed
 from ..inputs import Inputs
 from ..models import BNN
 from ..modes import seeded
 from ..trajectory import Trajectory
 from . import frozen
-from .examples import Stream
+from .examples import Examples, Stream
 from .recipes import Recipe, resolve
 from .settings import Settings
 from .splits import Splits
+from .steps import Stepper
 
 Callback = Callable[[BNN, dict[str, float]], Any]
 
@@ -62,6 +62,9 @@ class Trainer:
         self.optim = settings.build_optimizer(self.bnn, self.num_steps)
         self.trajectory = Trajectory(self.bnn)
         self.epoch = self.step = 0
+        least = distributed.world_size() * settings.accumulate
+        if distributed.world_size() > 1 and len(splits.train) // self.steps_per_epoch < least:
+            raise ValueError(f"Each process needs a row for each part of a batch: raise batch_size to {2 * least}.")
         if recipe.snapshots and len(self.snapshot_steps) < 2:
             raise ValueError(
                 f"{recipe.name} needs at least 3 steps, and this run has {self.num_steps}: train for more epochs."
@@ -84,13 +87,13 @@ class Trainer:
         :param callback: called after each epoch with the model and that epoch's row of the history.
         """
         last = self.settings.epochs if until is None else min(until, self.settings.epochs)
-        svi = SVI(self.bnn.model, self.bnn.guide, self.optim, TraceMeanField_ELBO(max_plate_nesting=1))
+        stepper = Stepper(self.bnn, self.optim, self.settings.accumulate)
+        if distributed.rank() > 0:  # one process speaks for all
+            progress, callback = False, None
         total = last * self.steps_per_epoch
         with tqdm(desc=self.recipe.name, total=total, initial=self.step, unit="step", disable=not progress) as bar:
             while self.epoch < last:
-                # Each epoch has its own seed, so a run that was paused or branched goes on as an unbroken one.
-                with seeded(hash((self.seed, self.epoch)) % 2**63, self.bnn.posterior.loc.device):
-                    row = self._run_epoch(svi, bar)
+                row = self._run_epoch(stepper, bar)
                 self.whole.history.append(row)
                 bar.set_postfix({name: row[name] for name in ("phase", "loss", "validation_nll") if name in row}, False)
                 if callback is not None:
@@ -117,53 +120,64 @@ class Trainer:
     def finish(self, calibrate: bool = True) -> BNN:
         """The model, in eval mode and calibrated on the validation data."""
         if calibrate:
-            with seeded(self.seed, self.bnn.posterior.loc.device):
+            with self._seeded():
                 self.data.calibrate(self.bnn)
         self.whole.recipe |= {"method": self.recipe.name, **asdict(self.settings), "seed": self.seed}
         return self.whole.eval()
 
-    def _run_epoch(self, svi: SVI, bar: tqdm) -> dict[str, float]:
+    def _run_epoch(self, stepper: Stepper, bar: tqdm) -> dict[str, float]:
         self.bnn.train()
         if self.frozen:
             self.bnn.backbone.eval()
         switch, snapshots = self.switch_step, self.snapshot_steps
-        losses, lr = [], self.optim.optimizer.param_groups[0]["lr"]
-        with pyro.validation_enabled(False), torch.enable_grad():  # `prepare` has checked the data once
-            for x, y in self.data.train.shuffled(self.settings.batch_size):
+        total, lr = 0.0, self.optim.optimizer.param_groups[0]["lr"]
+        # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
+        with self._seeded(self.epoch):
+            batches = self.data.train.shuffled_parts(self.settings.batch_size)
+        with self._seeded(self.epoch, distributed.rank()), _unchecked():
+            for (x, y), share in batches:
                 if self.step >= switch and self.recipe.priors is not None and not self.bnn.priors:
-                    self.whole.set_priors(*self.recipe.priors(self))
-                    self.bnn.set_priors(*self.whole.priors)
-                losses.append(self._take_step(svi, x, y))
+                    with self._seeded():
+                        self._begin_priors()
+                if self.augment is not None:
+                    x = self.augment(self.bnn.as_inputs(x))
+                total += stepper(x, y, share)
                 self.step += 1
+                if not math.isfinite(total):
+                    raise FloatingPointError(
+                        f"The loss became {total} at step {self.step}, in epoch {self.epoch + 1}: "
+                        "lower lr, scale the inputs, or look for NaN in them."
+                    )
                 if self.step in snapshots:
-                    self.trajectory.record(self.data.sample.data)
+                    self._take_snapshot()
                 bar.update()
-        self.epoch += 1
-        row = {
-            "epoch": self.epoch,
-            "phase": 2 if self.bnn.priors else 1,
-            "lr": lr,
-            "loss": sum(losses) / len(losses),
-        }
-        if self.data.validation is not None:
-            scores = [self.bnn.predict(x).log_prob(y) for x, y in self.bnn.batches(self.data.validation.data)]
-            row["validation_nll"] = -torch.cat(scores).mean().item()
-        return row
+            self.epoch += 1
+            loss = sum(distributed.gather(total)) / self.steps_per_epoch
+            distributed.copy_from_first(self.bnn.backbone.buffers())
+            row = {"epoch": self.epoch, "phase": 2 if self.bnn.priors else 1, "lr": lr, "loss": loss}
+            return row if self.data.validation is None else {**row, "validation_nll": self._nll(self.data.validation)}
 
-    def _take_step(self, svi: SVI, x: Inputs, y: Tensor) -> float:
-        """One optimiser step on the ELBO over N, the scale that published learning rates assume."""
-        if self.augment is not None:
-            x = self.augment(inputs.move(x, self.bnn.posterior.loc))
-        parts = min(self.settings.accumulate, max(len(y) // 2, 1))
-        loss = 0.0
-        for part in range(parts):
-            rows = slice(part * len(y) // parts, (part + 1) * len(y) // parts)
-            batch = (inputs.take(x, rows), y[rows]) if parts > 1 else (x, y)
-            with poutine.scale(scale=len(batch[1]) / len(y) / self.bnn.num_data):
-                loss += svi.step(*batch) if part == parts - 1 else svi.loss_and_grads(svi.model, svi.guide, *batch)
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"The loss became {loss} at step {self.step + 1}, in epoch {self.epoch + 1}: "
-                "lower lr, scale the inputs, or look for NaN in them."
-            )
-        return loss
+    def _begin_priors(self) -> None:
+        assert self.recipe.priors is not None
+        self.whole.set_priors(*self.recipe.priors(self))
+        self.bnn.set_priors(*self.whole.priors)
+
+    def _take_snapshot(self) -> None:
+        distributed.copy_from_first(self.bnn.backbone.buffers())
+        self.trajectory.record(self.data.sample.shard)
+
+    def _nll(self, examples: Examples) -> float:
+        batches = self.bnn.batches(examples.shard)
+        total = sum(self.bnn.predict(x).log_prob(y).sum().item() for x, y in batches)
+        return -sum(batches.gather(total)) / len(examples)
+
+    def _seeded(self, *keys: int) -> AbstractContextManager[None]:
+        return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.posterior.loc.device)
+
+
+@contextmanager
+def _unchecked() -> Iterator[None]:
+    """Training without Pyro's checks at each step: `prepare` has checked the data, and the loop checks the loss."""
+    with pyro.validation_enabled(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered NaN")
+        yield

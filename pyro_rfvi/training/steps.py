@@ -1,0 +1,50 @@
+"""One optimiser step, in parts if the batch is large, and together with the other processes if there are any."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from pyro import poutine
+from pyro.infer import SVI, TraceMeanField_ELBO
+from pyro.infer.util import torch_item
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import distributed, inputs
+from ..inputs import Inputs
+from ..models import BNN
+from ..optim import FusedOptim
+
+
+class Stepper:
+    """`SVI` on the ELBO over N, the scale that published learning rates assume.
+
+    :param accumulate: the number of parts in which a batch goes through the network.
+    """
+
+    def __init__(self, bnn: BNN, optim: FusedOptim, accumulate: int) -> None:
+        self.accumulate, self.ddp = accumulate, None
+        self.scale = distributed.world_size() / bnn.num_data  # DDP averages the gradients, and shares should add up
+        loss: Any = TraceMeanField_ELBO(max_plate_nesting=1)
+        if distributed.world_size() > 1:
+            # Around the whole ELBO, so that the last layer is averaged too. Phase I leaves its scales unused.
+            ddp = DistributedDataParallel(
+                loss(bnn.model, bnn.guide), broadcast_buffers=False, find_unused_parameters=True
+            )
+            self.ddp, loss = ddp, lambda model, guide, x, y: ddp(x, y)
+        self.svi = SVI(bnn.model, bnn.guide, optim, loss)
+
+    def __call__(self, x: Inputs, y: Tensor, share: float = 1.0) -> float:
+        """Step on (x, y), which is the given `share` of all the processes' batch. Return that share of the loss."""
+        size = y.shape[0]
+        parts = min(self.accumulate, max(size // 2, 1)) if self.ddp is None else self.accumulate
+        loss = 0.0
+        for part in range(parts):
+            rows = slice(part * size // parts, (part + 1) * size // parts)
+            batch = (inputs.take(x, rows), y[rows]) if parts > 1 else (x, y)
+            with poutine.scale(scale=self.scale * share * (rows.stop - rows.start) / size):
+                if part == parts - 1:
+                    loss += self.svi.step(*batch)
+                    continue
+                with nullcontext() if self.ddp is None else self.ddp.no_sync():
+                    loss += torch_item(self.svi.loss_and_grads(self.svi.model, self.svi.guide, *batch))
+        return loss / distributed.world_size()

@@ -1,0 +1,259 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+
+import pyro_rfvi as rfvi
+from pyro_rfvi import likelihoods, networks, priors
+from pyro_rfvi.training import prepare, start
+from pyro_rfvi.training.recipes import RECIPES
+from pyro_rfvi.training.splits import covering_sample, stratified_split
+
+from .toys import blobs, curve
+
+QUIET = {"seed": 0, "progress": False, "device": "cpu"}
+
+
+def fit(network, train, **options):
+    return rfvi.fit(network, train, **{**QUIET, "epochs": 6, **options})
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+class Listed(Dataset):
+    def __init__(self, examples):
+        self.examples = list(examples)
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, row):
+        return self.examples[row]
+
+
+@pytest.mark.parametrize("method", RECIPES)
+def test_every_method_classifies_and_regresses(method):
+    bnn = fit(networks.mlp(4, 3), blobs(128), method=method, epochs=10)
+    assert rfvi.evaluate(bnn, blobs(seed=1))["accuracy"] > 0.8
+    assert bnn.recipe["method"] == method
+    assert bool(bnn.priors) == (method != "map")
+    (x, y), (x_test, y_test) = curve(128), curve(seed=1)
+    bnn = fit(networks.mlp(4, 1), (x, 500 + 30 * y), method=method, epochs=15)
+    assert rfvi.evaluate(bnn, (x_test, 500 + 30 * y_test))["rmse"] < 0.75 * 30 * y_test.std()
+
+
+def test_both_phases_share_one_schedule(capsys):
+    rows = []
+    bnn = fit(networks.mlp(4, 3), blobs(200), epochs=10, progress=True, callback=lambda bnn, row: rows.append(row))
+    assert rows == bnn.history
+    assert [row["phase"] for row in rows] == [1] * 8 + [2] * 2
+    rates = [row["lr"] for row in rows[1:]]
+    assert rates == sorted(set(rates), reverse=True)
+    assert rows[-1]["validation_nll"] < rows[0]["validation_nll"]
+    assert (bnn.num_data, bnn.recipe["method"], type(bnn.priors[0])) == (180, "rfvi", priors.TrajectoryPrior)
+    output = capsys.readouterr()
+    assert not output.out
+    assert "60/60" in output.err
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 5])
+def test_short_runs_have_both_phases(epochs):
+    assert fit(networks.mlp(4, 3), blobs(200), epochs=epochs).history[-1]["phase"] == 2
+
+
+def test_the_seed_decides_and_nothing_of_the_callers_changes():
+    network, (x, y) = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)), blobs()
+    original, state = copy.deepcopy(network), torch.get_rng_state()
+    first = fit(network, (x, y))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_same(network, original)
+    torch.manual_seed(5)
+    with torch.no_grad():
+        assert_same(first, fit(network, (x, y)))
+    assert not torch.equal(first.posterior.loc, fit(network, (x, y), seed=1).posterior.loc)
+
+
+def test_every_form_of_data_gives_the_same_model():
+    network, (x, y) = networks.mlp(4, 3), blobs()
+    expected, dataset = fit(network, (x, y), method="map"), Listed(zip(x, y.tolist(), strict=True))
+    forms = [(x.double().numpy(), y.int().numpy()), (x, y[:, None]), TensorDataset(x, y), dataset]
+    for form in [*forms, DataLoader(dataset, 32, shuffle=True), DataLoader(TensorDataset(x, y), 32)]:
+        torch.testing.assert_close(fit(network, form, method="map").predict(x).probs, expected.predict(x).probs)
+
+
+def test_a_loaders_sampler_is_respected():
+    x, y = blobs(200)
+    poisoned = TensorDataset(x, torch.cat([y[:100], (y[100:] + 1) % 3]))
+    for dataset in (poisoned, Subset(poisoned, range(200))):
+        assert fit(networks.mlp(4, 3), DataLoader(dataset, 16, sampler=SubsetRandomSampler(range(100)))).num_data == 90
+    weighted = DataLoader(poisoned, 16, sampler=WeightedRandomSampler([1] * 100 + [0] * 100, 100))
+    with pytest.raises(ValueError, match="own sampler"):
+        fit(networks.mlp(4, 3), weighted)
+    assert rfvi.evaluate(fit(networks.mlp(4, 3), weighted, validation=blobs(seed=1)), (x, y))["accuracy"] > 0.9
+
+
+def test_a_branch_and_a_pause_equal_an_unbroken_run():
+    network, options = networks.mlp(4, 3), {"epochs": 10, "seed": 0, "device": "cpu"}
+    run = prepare(network, blobs(), **options).run(until=8)
+    plain = run.branch("map").run().finish()
+    assert_same(run.run().finish(), fit(network, blobs(), **options))
+    torch.testing.assert_close(plain.posterior.loc, fit(network, blobs(), method="map", **options).posterior.loc)
+    with pytest.raises(ValueError, match="before its priors"):
+        run.branch("map")
+
+
+def test_accumulation_equals_whole_batches():
+    network = networks.mlp(4, 3)
+    whole, parts = (fit(network, blobs(), method="map", optimizer="sgd", accumulate=k) for k in (1, 3))
+    torch.testing.assert_close(whole.posterior.loc, parts.posterior.loc)
+
+
+def test_class_weights_shift_the_probabilities():
+    x, y = torch.zeros(400, 1), (torch.arange(400) < 40).long()
+    for weights, expected in [(None, 0.1), ("balanced", 0.5), ([1, 3], 0.25)]:
+        bnn = fit(nn.Linear(1, 2), (x, y), method="map", class_weight=weights, calibrate=False, lr=0.05, epochs=12)
+        assert bnn.predict(x[:1]).probs[0, 1] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(("shift", "unit"), [(1e9, 100), (0, 1e-9), (0, 1e9)])
+def test_the_targets_units_do_not_matter(shift, unit):
+    network, (x, y) = networks.mlp(4, 1), curve()
+    plain, scaled = (fit(network, (x, t), method="map").predict(x) for t in (y, shift + unit * y.double()))
+    torch.testing.assert_close((scaled.mean.double() - shift) / unit, plain.mean.double(), atol=1e-2, rtol=0)
+    torch.testing.assert_close(scaled.std.double() / unit, plain.std.double(), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["rfvi", "tfvi-isotropic"])
+def test_a_frozen_backbone_keeps_its_weights_statistics_and_skill(method):
+    (x, y), rows = curve(200), []
+    network = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1)).eval()
+    y = (100 * network(x)[:, 0].detach() + 50) + torch.randn(200)
+    with torch.no_grad():
+        network[3].weight.mul_(100), network[3].bias.mul_(100).add_(50)
+    network[0].register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    bnn = fit(network, (x, y), freeze_backbone=True, method=method)
+    assert (sum(rows) < 300) == (method == "rfvi")  # features are cached unless the prior needs inputs
+    assert_same(bnn.backbone.network[:3], network[:3])
+    assert rfvi.evaluate(bnn, (x, y))["rmse"] < 1.5
+    assert bnn.predict(x).is_novel(0.1).float().mean() < 0.3
+
+
+def test_a_network_that_needs_the_usual_memory_layout():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.linear = nn.Conv2d(3, 4, 3), nn.Linear(16, 3)
+
+        def forward(self, x):
+            return self.linear(self.conv(x).view(len(x), -1))
+
+    x, y = blobs(width=48)
+    assert rfvi.evaluate(fit(Viewing(), (x.view(-1, 3, 4, 4), y)), (x.view(-1, 3, 4, 4), y))["accuracy"] > 0.9
+
+
+def test_bfloat16_is_for_the_backbone_in_training_only():
+    network, seen = networks.mlp(4, 3), set()
+    network[0].register_forward_hook(lambda module, args, output: seen.add((module.training, output.dtype)))
+    bnn = fit(network, blobs(), precision="bfloat16")
+    assert seen == {(True, torch.bfloat16), (False, torch.float32)}
+    assert rfvi.evaluate(bnn, blobs(seed=1))["accuracy"] > 0.8
+
+
+def test_a_hugging_face_classifier_on_mapping_batches():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    network = BertForSequenceClassification(BertConfig(vocab_size=10, **sizes))
+    tokens = [torch.randint(5, (6,)) + 5 * (row % 2) for row in range(96)]
+    rows = [{"input_ids": t, "attention_mask": torch.ones_like(t), "labels": int(t[0] > 4)} for t in tokens]
+    loader = DataLoader(Listed(rows), 16)
+    assert rfvi.evaluate(fit(network, loader), loader)["accuracy"] > 0.9
+
+
+def test_a_timm_name_on_an_image_folder(tmp_path, monkeypatch):
+    import timm
+    from torchvision.datasets import ImageFolder
+
+    create = timm.create_model
+    small = {"pretrained": False, "pretrained_cfg_overlay": {"input_size": (3, 32, 32)}}
+    monkeypatch.setattr(timm, "create_model", lambda name, **options: create(name, **{**options, **small}))
+    for folder, names in [("train", ["blue", "lime", "red"]), ("test", ["red"]), ("other", ["teal"])]:
+        for name in names:
+            (tmp_path / folder / name).mkdir(parents=True)
+            for row in range(8):
+                Image.new("RGB", (40 + row, 36), name).save(tmp_path / folder / name / f"{row}.png")
+    bnn = fit("test_resnet", ImageFolder(tmp_path / "train"), lr=0.01, batch_size=7, epochs=15)
+    assert bnn.class_names == ["blue", "lime", "red"]
+    assert bnn.predict([Image.new("RGBA", (50, 70), "red"), Image.new("RGB", (9, 9), "blue")]).label.tolist() == [2, 0]
+    assert len(bnn.predict(Image.new("L", (9, 9)))) == 1
+    assert rfvi.evaluate(bnn, ImageFolder(tmp_path / "test"))["accuracy"] == 1  # matched by name, not by number
+    with pytest.raises(ValueError, match="teal"):
+        rfvi.evaluate(bnn, ImageFolder(tmp_path / "other"))
+    assert len(bnn.predict(ImageFolder(tmp_path / "other"))) == 8
+
+
+def test_ensemble_members_differ_and_are_averaged():
+    (x, y), options = blobs(), {**QUIET, "members": 3, "epochs": 6}
+    raw = rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), calibrate=False, **options)
+    torch.testing.assert_close(raw.predict(x).probs, torch.stack([m.predict(x).probs for m in raw.members]).mean(0))
+    weights = torch.stack([next(member.backbone.parameters()).flatten() for member in raw.members])
+    assert weights.corrcoef().triu(1).abs().max() < 0.4
+    p = rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), **options).predict(x)
+    assert p.sets(0.8)[torch.arange(96), y].float().mean() > 0.6
+
+
+def test_pretrained_weights_are_told_from_random_ones():
+    network = networks.mlp(64, 3, (64, 64))
+    assert not start.looks_pretrained(network)
+    assert not start.looks_pretrained(networks.resnet20(10))
+    for weight in (network[0].weight, network[2].weight):
+        weight.data += 0.03 * torch.randn(64, 4) @ torch.randn(4, 64)
+    assert start.looks_pretrained(network)
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.floats(0, 0.5))
+def test_splits_are_stratified(counts, share):
+    groups = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    kept, held = stratified_split(groups, round(share * len(groups)), torch.Generator().manual_seed(0))
+    assert sorted([*kept.tolist(), *held.tolist()]) == list(range(len(groups)))
+    assert groups[kept].unique().tolist() == list(range(len(counts)))
+    assert np.abs(groups[held].bincount(minlength=len(counts)).numpy() - share * np.array(counts)).max() < 3.5
+    sample = groups[covering_sample(groups, 10, torch.Generator().manual_seed(0))].bincount()
+    assert all(min(count, 8) <= size <= 11 for count, size in zip(counts, sample, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y: {"train": (x, y + 1)}, "from 0 to 2, got 3"),
+        (lambda x, y: {"train": (x, y - 1)}, "got -1"),
+        (lambda x, y: {"train": (x, y * 0)}, "at least 2 classes"),
+        (lambda x, y: {"train": (x, y.float())}, "likelihood="),
+        (lambda x, y: {"train": (x.log(), y)}, "NaN"),
+        (lambda x, y: {"train": (x[:0], y[:0])}, "no rows"),
+        (lambda x, y: {"validation": 0}, "calibrate=False"),
+        (lambda x, y: {"validation": 1.5}, "share"),
+        (lambda x, y: {"method": "laplace"}, "tfvi-gp"),
+        (lambda x, y: {"epochs": 0}, "epochs"),
+        (lambda x, y: {"epochs": 1, "batch_size": 96}, "more epochs"),
+        (lambda x, y: {"precision": "half"}, "bfloat16"),
+        (lambda x, y: {"likelihood": likelihoods.Poisson()}, "3 outputs"),
+    ],
+)
+def test_mistakes_are_named_before_training(change, message):
+    options = {"train": blobs(), "callback": lambda bnn, row: pytest.fail("it trained"), **change(*blobs())}
+    with pytest.raises(ValueError, match=message):
+        fit(networks.mlp(4, 3), **options)
+
+
+def test_divergence_names_the_step():
+    with pytest.raises(FloatingPointError, match=r"at step \d"):
+        fit(networks.mlp(4, 1), curve(), lr=1e6, optimizer="sgd")
