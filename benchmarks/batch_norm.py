@@ -1,0 +1,51 @@
+"""Whether context inputs skew BatchNorm's statistics so that ordinary predictions suffer."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import typer
+
+from pyro_rfvi import BNN, Recipe
+from pyro_rfvi.training.recipes import RECIPES
+
+from . import fashion, running
+from .running import Budget, Experiment
+
+PUBLISHED = replace(fashion.PUBLISHED, width=8)
+CPU = replace(PUBLISHED, train_size=5000, validation_size=500, test_size=3000, epochs=5, switch=0.6)
+SETUPS = {Budget.published: PUBLISHED, Budget.cpu: CPU}
+
+
+def with_context(experiment: Experiment, seed: int, joint: bool, late: bool) -> BNN:
+    """An isotropic prior on corrupted inputs. In a `joint` batch, BatchNorm treats them as training inputs."""
+    name, build_priors = f"context-{joint=}-{late=}", RECIPES["tfvi-isotropic"].priors
+    with mock.patch("pyro_rfvi.models.bnn.TrainingRowsOnly", lambda *_: nullcontext()) if joint else nullcontext():
+        if late:
+            return experiment.phase_two(seed, name, build_priors)
+        return experiment.from_start(seed, Recipe(name, build_priors))
+
+
+METHODS: dict[str, running.Method] = {
+    "No context": running.map_estimate,
+    "Ours, in phase II": partial(with_context, joint=False, late=True),
+    "Joint batch, in phase II": partial(with_context, joint=True, late=True),
+    "Ours, from step 0": partial(with_context, joint=False, late=False),
+    "Joint batch, from step 0": partial(with_context, joint=True, late=False),
+}
+
+
+def main(
+    budget: running.BudgetOption = Budget.published,
+    data: running.DataOption = None,
+    results: running.ResultsOption = running.RESULTS,
+    changes: running.SetOption = None,
+    methods: running.MethodOption = None,
+) -> None:
+    """Context inputs kept out of BatchNorm's statistics, against one joint batch, on Fashion-MNIST."""
+    Experiment.on_images(SETUPS[budget].changed(changes), data, results).report(running.choose(METHODS, methods))
+
+
+if __name__ == "__main__":
+    typer.run(main)
