@@ -5,14 +5,17 @@ model, which computes it itself only when it runs alone.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, NoReturn, TypeVar
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.indep_messenger import IndepMessenger
+from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor, nn
 from torch.distributions import register_kl
 
@@ -98,15 +101,18 @@ def receive(name: str, shape: tuple[int, ...], like: Tensor, compute: Callable[[
 
 def declare(index: int, term: Term, fn: dist.TorchDistribution, device: Any, obs: Tensor | None = None) -> None:
     """Declare a prior's site under its weight. The model and the guide must both weigh it, and alike."""
-    with ExitStack() as handlers:
-        handlers.enter_context(poutine.scale(scale=term.scale))
+    with ScaleMessenger(term.scale):
         if term.in_weight_space:
             pyro.sample("psi", fn)
             return
-        handlers.enter_context(pyro.plate(f"context_{index}", fn.batch_shape[-1], dim=-1, device=device))
-        if term.mask is not None:
-            handlers.enter_context(poutine.mask(mask=term.mask))  # type: ignore[call-overload]
-        pyro.sample(f"f_context_{index}", fn, obs=obs)
+        masked = nullcontext() if term.mask is None else MaskMessenger(term.mask)  # type: ignore[arg-type]
+        with plate(f"context_{index}", fn.batch_shape[-1], device), masked:
+            pyro.sample(f"f_context_{index}", fn, obs=obs)
+
+
+def plate(name: str, size: int, device: Any) -> IndepMessenger:
+    """`pyro.plate` at dim -1, without the subsampling and broadcasting that take a tenth of a small network's step."""
+    return IndepMessenger(name, size, dim=-1, device=device)
 
 
 def is_ours(name: str) -> bool:
@@ -131,5 +137,5 @@ def observe(likelihood: Likelihood, f: Tensor, y: Any, num_data: int, scale: Ten
         y = likelihood.conform(as_tensor(y), f)
         example_weights = likelihood.example_weights(y)
         weight = weight if example_weights is None else weight * example_weights
-    with pyro.plate("data", size, dim=-1, device=f.device), poutine.scale(scale=weight):  # type: ignore[arg-type]
+    with plate("data", size, f.device), ScaleMessenger(weight):
         return pyro.sample("y", likelihood.distribution(f, scale), obs=y)

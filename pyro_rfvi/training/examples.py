@@ -38,9 +38,8 @@ class Examples(ABC):
         """The examples in each batch of row numbers."""
 
     def num_batches(self, batch_size: int) -> int:
-        # Even batches leave no last batch of one, which BatchNorm would refuse.
         number = -(-len(self) // batch_size)
-        return number if batch_size == 1 else min(number, max(len(self) // 2, 1))
+        return number if batch_size == 1 else min(number, max(len(self) // 2, 1))  # BatchNorm needs two rows
 
     def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
         """One epoch."""
@@ -71,7 +70,9 @@ class Examples(ABC):
         return self
 
     def _random_batches(self, batch_size: int) -> tuple[Tensor, ...]:
-        return torch.randperm(len(self), device="cpu").tensor_split(self.num_batches(batch_size))
+        # Batches of one size need one recording or compilation. The few rows left over differ in each epoch.
+        number = self.num_batches(batch_size)
+        return torch.randperm(len(self), device="cpu").split(len(self) // number)[:number]
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .. import distributed
+from .. import distributed, inputs
 from ..data import Data, class_names
 from ..inputs import Inputs
 from ..likelihoods import Categorical, Likelihood
@@ -98,7 +98,7 @@ def prepare(
             bnn.backbone.requires_grad_(False)
         if member and not pretrained:
             start.reinitialize(bnn)
-        hardware.try_channels_last(bnn, x)
+        hardware.try_channels_last(bnn, inputs.take(x, slice(2)))
         precision = hardware.choose_precision(precision, bnn)
         bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
         bnn.compiler = "inductor" if compile is True else compile or None

@@ -13,16 +13,21 @@ from .. import distributed, inputs
 from ..inputs import Inputs
 from ..models import BNN
 from ..optim import FusedOptim
+from ..recorded import RecordedELBO, is_safe_to_record
+
+MIN_RECORDED_STEPS = 500
+"""Below this, recording the ELBO costs more time than it saves."""
 
 
 class Stepper:
-    """`SVI` on the ELBO over N, the scale that published learning rates assume.
+    """`SVI` on the ELBO over N, the scale that published learning rates assume, for the priors that are set now.
 
     :param accumulate: the number of parts in which a batch goes through the network.
+    :param num_steps: how many steps the run has.
     """
 
-    def __init__(self, bnn: BNN, optim: FusedOptim, accumulate: int) -> None:
-        self.accumulate, self.ddp = accumulate, None
+    def __init__(self, bnn: BNN, optim: FusedOptim, accumulate: int, num_steps: int) -> None:
+        self.priors, self.accumulate, self.ddp = bnn.priors, accumulate, None
         self.scale = distributed.world_size() / bnn.num_data  # DDP averages the gradients, and shares should add up
         loss: Any = TraceMeanField_ELBO(max_plate_nesting=1)
         if distributed.world_size() > 1:
@@ -31,6 +36,8 @@ class Stepper:
                 loss(bnn.model, bnn.guide), broadcast_buffers=False, find_unused_parameters=True
             )
             self.ddp, loss = ddp, lambda model, guide, x, y: ddp(x, y)
+        elif num_steps >= MIN_RECORDED_STEPS and _is_small(bnn) and is_safe_to_record(bnn):
+            loss = RecordedELBO(bnn)
         self.svi = SVI(bnn.model, bnn.guide, optim, loss)
 
     def __call__(self, x: Inputs, y: Tensor, share: float = 1.0) -> float:
@@ -48,3 +55,10 @@ class Stepper:
                 with nullcontext() if self.ddp is None else self.ddp.no_sync():
                     loss += torch_item(self.svi.loss_and_grads(self.svi.model, self.svi.guide, *batch))
         return loss / distributed.world_size()
+
+
+def _is_small(bnn: BNN) -> bool:
+    """Whether Python, rather than arithmetic, takes most of a step."""
+    is_plain = type(bnn) is BNN and bnn.autocast is None and bnn.compiler is None
+    trained = [parameter for parameter in bnn.parameters() if parameter.requires_grad]
+    return is_plain and all(p.ndim <= 2 for p in trained) and sum(p.numel() for p in trained) < 500_000

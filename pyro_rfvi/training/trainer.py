@@ -62,6 +62,7 @@ class Trainer:
         self.optim = settings.build_optimizer(self.bnn, self.num_steps)
         self.trajectory = Trajectory(self.bnn)
         self.epoch = self.step = 0
+        self._stepper: Stepper | None = None
         least = distributed.world_size() * settings.accumulate
         if distributed.world_size() > 1 and len(splits.train) // self.steps_per_epoch < least:
             raise ValueError(f"Each process needs a row for each part of a batch: raise batch_size to {2 * least}.")
@@ -87,13 +88,12 @@ class Trainer:
         :param callback: called after each epoch with the model and that epoch's row of the history.
         """
         last = self.settings.epochs if until is None else min(until, self.settings.epochs)
-        stepper = Stepper(self.bnn, self.optim, self.settings.accumulate)
         if distributed.rank() > 0:  # one process speaks for all
             progress, callback = False, None
         total = last * self.steps_per_epoch
         with tqdm(desc=self.recipe.name, total=total, initial=self.step, unit="step", disable=not progress) as bar:
             while self.epoch < last:
-                row = self._run_epoch(stepper, bar)
+                row = self._run_epoch(bar)
                 self.whole.history.append(row)
                 bar.set_postfix({name: row[name] for name in ("phase", "loss", "validation_nll") if name in row}, False)
                 if callback is not None:
@@ -125,7 +125,7 @@ class Trainer:
         self.whole.recipe |= {"method": self.recipe.name, **asdict(self.settings), "seed": self.seed}
         return self.whole.eval()
 
-    def _run_epoch(self, stepper: Stepper, bar: tqdm) -> dict[str, float]:
+    def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self.bnn.train()
         if self.frozen:
             self.bnn.backbone.eval()
@@ -141,7 +141,7 @@ class Trainer:
                         self._begin_priors()
                 if self.augment is not None:
                     x = self.augment(self.bnn.as_inputs(x))
-                total += stepper(x, y, share)
+                total += self._current_stepper()(x, y, share)
                 self.step += 1
                 if not math.isfinite(total):
                     raise FloatingPointError(
@@ -156,6 +156,15 @@ class Trainer:
             distributed.copy_from_first(self.bnn.backbone.buffers())
             row = {"epoch": self.epoch, "phase": 2 if self.bnn.priors else 1, "lr": lr, "loss": loss}
             return row if self.data.validation is None else {**row, "validation_nll": self._nll(self.data.validation)}
+
+    def _current_stepper(self) -> Stepper:
+        if self._stepper is None or self._stepper.priors != self.bnn.priors:
+            self._stepper = None  # the old DDP wrapper must let go of the parameters first
+            self._stepper = Stepper(self.bnn, self.optim, self.settings.accumulate, self.num_steps)
+        return self._stepper
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stepper": None}
 
     def _begin_priors(self) -> None:
         assert self.recipe.priors is not None
