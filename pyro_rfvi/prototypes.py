@@ -1,5 +1,7 @@
 """The class means of the features, and a feature's soft assignment to them."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -24,14 +26,14 @@ class Prototypes(nn.Module):
 
     def __init__(self, means: Tensor, variance: Tensor, are_classes: bool, temperature: float | None = None) -> None:
         super().__init__()
-        if temperature is not None and not temperature > 0:
+        if temperature is not None and not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be positive, got {temperature}.")
         self.are_classes = are_classes
-        # Where nothing varies within groups, the size of the means is the only scale there is.
-        typical = variance.mean().clamp_min(1e-8 * means.square().mean() + 1e-30)
-        precision = (temperature or 1 / (2 * len(variance))) / variance.clamp_min(VARIANCE_FLOOR * typical)
         origin = means.mean(0)
         centred = means - origin
+        # Where nothing varies within groups, the spread of the means is the only scale there is.
+        typical = variance.mean().clamp_min(1e-8 * centred.square().mean() + 1e-30)
+        precision = (temperature or 1 / (2 * len(variance))) / variance.clamp_min(VARIANCE_FLOOR * typical)
         self.register_buffer("means", means)
         self.register_buffer("origin", origin)
         self.register_buffer("slopes", 2 * precision * centred)

@@ -26,9 +26,10 @@ class Adversarial(Context):
 
     def __init__(self, radius: float | tuple[float, float] = 0.1, trajectory: Trajectory | None = None) -> None:
         super().__init__()
-        self.low, self.high = radius if isinstance(radius, tuple | list) else (radius, radius)
-        if not 0 <= self.low <= self.high < math.inf:
+        ends = radius if isinstance(radius, tuple | list) else (radius, radius)
+        if isinstance(radius, Trajectory) or len(ends) != 2 or not 0 <= ends[0] <= ends[1] < math.inf:
             raise ValueError(f"radius must be a number from 0 up or a range (low, high) of them, got {radius}.")
+        self.low, self.high = ends
         self.prototypes = None if trajectory is None else trajectory.prototypes()
 
     def guided_by(self, prototypes: Prototypes | None) -> Self:
@@ -41,6 +42,13 @@ class Adversarial(Context):
         guided = copy.deepcopy(self)
         guided.prototypes = prototypes
         return guided
+
+    def check(self, num_features: int) -> None:
+        if self.prototypes is not None and len(self.prototypes.origin) != num_features:
+            raise ValueError(
+                f"Adversarial's trajectory has {len(self.prototypes.origin)} features, and this network has "
+                f"{num_features}: record the trajectory of this network."
+            )
 
     def points(self, batch: Points, new: Points | None) -> Points:
         h = batch.features.detach()
@@ -58,4 +66,5 @@ class Adversarial(Context):
         if not self.prototypes.are_classes or len(means) == 1:
             return h - means[nearest]
         others = logits.scatter_(-1, nearest.unsqueeze(-1), -torch.inf).softmax(-1)
-        return others @ means - means[nearest]
+        centred = means - self.prototypes.origin  # or rounding would decide the sign of a small difference
+        return others @ centred - centred[nearest]

@@ -48,6 +48,9 @@ class Context(nn.Module, ABC):
         """This context as a prior should use it, given that prior's class means if it has any."""
         return self
 
+    def check(self, num_features: int) -> None:
+        """Raise if this context cannot work on features of this width."""
+
 
 class InputContext(Context):
     """A context of new inputs, through which gradients reach the backbone.

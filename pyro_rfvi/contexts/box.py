@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import torch
@@ -32,8 +33,10 @@ class Box(InputContext):
             raise ValueError("Box needs both corners, low and high, or neither.")
         if low is not None:
             low, high = inputs.as_tensor(low).clone(), inputs.as_tensor(high).clone()
-            if not (low <= high).all():
-                raise ValueError(f"Box needs low <= high, got {low} and {high}.")
+            if not ((low <= high) & low.isfinite() & high.isfinite()).all():
+                raise ValueError(f"Box needs finite corners with low <= high, got {low} and {high}.")
+        if not 0 <= margin < math.inf:
+            raise ValueError(f"margin must be a number from 0 up, got {margin}.")
         self.margin = margin
         self.register_buffer("low", low)
         self.register_buffer("high", high)
@@ -49,4 +52,11 @@ class Box(InputContext):
         position = x.new_empty(self.size, *x.shape[1:])
         if self.low is None or self.high is None:
             return torch.lerp(x.amin(0), x.amax(0), position.uniform_(-self.margin, 1 + self.margin))
-        return torch.lerp(self.low.to(x), self.high.to(x), position.uniform_())
+        try:
+            low, high = self.low.expand(x.shape[1:]), self.high.expand(x.shape[1:])
+        except RuntimeError:
+            raise ValueError(
+                f"Box's corners have shapes {tuple(self.low.shape)} and {tuple(self.high.shape)}: give them the shape "
+                f"of one input, {tuple(x.shape[1:])}."
+            ) from None
+        return torch.lerp(low.to(x), high.to(x), position.uniform_())

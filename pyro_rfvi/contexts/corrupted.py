@@ -24,6 +24,8 @@ class Corrupted(InputContext):
         self, corruptions: Sequence[Corruption] | None = None, *, size: int = 32, with_batch: bool = False
     ) -> None:
         super().__init__(size, with_batch)
+        if callable(corruptions):
+            raise TypeError(f"corruptions must be a list of functions, got {corruptions!r}: put it in brackets.")
         if corruptions is not None and not corruptions:
             raise ValueError("corruptions is empty: pass at least one function, or None for the defaults.")
         self.corruptions = None if corruptions is None else tuple(corruptions)
@@ -37,9 +39,17 @@ class Corrupted(InputContext):
         )
 
     def _corrupt(self, x: Tensor) -> Tensor:
-        defaults = IMAGE_CORRUPTIONS if x.ndim == 4 else TABLE_CORRUPTIONS
-        corruptions = self.corruptions or (defaults if x.is_floating_point() else (shuffle_columns,))
+        corruptions = self.corruptions or _defaults(x)
         order = torch.randperm(len(corruptions), device="cpu").tolist()
         # Some corruptions mix examples, so each gets at least two.
         shares = x.tensor_split(min(len(order), max(len(x) // 2, 1)))
         return torch.cat([corruptions[index](share) for index, share in zip(order, shares, strict=False)])
+
+
+def _defaults(x: Tensor) -> Sequence[Corruption]:
+    if not x.is_floating_point():
+        return (shuffle_columns,)
+    if x.ndim == 4:
+        return IMAGE_CORRUPTIONS
+    # Shuffling a table's only column would give the training inputs back.
+    return [corrupt for corrupt in TABLE_CORRUPTIONS if corrupt is not shuffle_columns or x.shape[1:].numel() > 1]

@@ -1,16 +1,18 @@
+import re
 from collections.abc import Callable
 from typing import Any
 
 from pyro import poutine
 from torch import nn
 
-from . import sites
+_OUR_SITES = re.compile(r"h|f|psi|(context|f_context|weights)_\d+")
 
 
 class JoinedGuide(nn.Module):
     """A `BNN`'s guide for the network's sites, followed by an autoguide for all other latents of `model`.
 
     The model's first argument must be the inputs that it passes to `bnn.latent`. `auto` is the autoguide.
+    The names `h`, `f`, `psi`, and `context_i`, `f_context_i` and `weights_i` for numbers i, are taken.
 
     Example::
 
@@ -26,7 +28,7 @@ class JoinedGuide(nn.Module):
     def __init__(self, bnn: Any, model: Callable[..., Any], autoguide: Callable[..., Any]) -> None:
         super().__init__()
         self.bnn = bnn
-        self.auto = autoguide(poutine.block(model, hide_fn=lambda site: sites.is_ours(site["name"] or "")))
+        self.auto = autoguide(poutine.block(model, hide_fn=lambda site: bool(_OUR_SITES.fullmatch(site["name"] or ""))))
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if any(prior.relative for prior in self.bnn.priors):

@@ -39,7 +39,7 @@ class Prior(nn.Module, ABC):
 
         bnn.set_priors(Cautious(context=contexts.Corrupted(), kl_weight=0.01))
 
-    Set `needs_inputs = True` on a class that reads `points.inputs`.
+    Set `needs_inputs = True` on a class that reads `points.inputs`. A prior's own parameters are not trained.
 
     :param context: where the prior acts; by default on the training batch.
     :param kl_weight: λ in -ELBO = N · [mean NLL + λ · mean KL], with the KL summed over outputs and averaged
@@ -71,11 +71,11 @@ class Prior(nn.Module, ABC):
                 f"{type(self).__name__} needs inputs, and {type(context).__name__} gives only features: "
                 "use Corrupted, External, Box or Batch."
             )
-        if not (kl_weight == "elbo" if isinstance(kl_weight, str) else 0 <= kl_weight < math.inf):
+        if kl_weight is None or not (kl_weight == "elbo" if isinstance(kl_weight, str) else 0 <= kl_weight < math.inf):
             raise ValueError(f'kl_weight must be a number from 0 up or "elbo", got {kl_weight!r}.')
         if relative and kl_weight == "elbo":
             raise ValueError('A relative kl_weight must be a number, such as 0.1, not "elbo".')
-        if subsets is not None and (len(subsets) != 2 or min(subsets) < 1):
+        if subsets is not None and (not isinstance(subsets, tuple | list) or len(subsets) != 2 or min(subsets) < 1):
             raise ValueError(f"subsets must be (number, size), both at least 1, got {subsets}.")
         self.context = context.guided_by(prototypes)
         self.kl_weight, self.relative, self.subsets = kl_weight, relative, subsets
@@ -87,6 +87,9 @@ class Prior(nn.Module, ABC):
 
     def is_joint(self, p: dist.TorchDistribution, points: Points) -> bool:
         """Whether p, this prior's distribution at `points`, is joint across them rather than pointwise."""
+        if not isinstance(p, dist.Distribution):
+            got = f"{type(p).__module__}.{type(p).__name__}"
+            raise TypeError(f"{type(self).__name__}.distribution must return one of pyro.distributions, got a {got}.")
         size, width = len(points), points.num_outputs
         shape = (tuple(p.batch_shape), tuple(p.event_shape))
         if shape not in (((size,), (width,)), ((width,), (size,))):
@@ -119,10 +122,10 @@ class Prior(nn.Module, ABC):
             kl = _divergence(q, p)
         if self.subsets is not None and self.subsets[1] < size:
             number, size = self.subsets
-            candidates = torch.rand(number, len(kl), device=kl.device).topk(size).indices
-            worst = candidates.index_select(0, kl[candidates].sum(-1).argmax(0, keepdim=True))[0]
-            mask = torch.zeros_like(kl, dtype=torch.bool).index_fill_(0, worst, True)
-            kl = kl[worst]
+            candidates = torch.rand(number, len(points), device=kl.device).topk(size).indices
+            worst = candidates[kl[..., candidates].sum(-1).argmax(-1, keepdim=True)].squeeze(-2)
+            mask = torch.zeros_like(kl, dtype=torch.bool).scatter_(-1, worst, True)
+            kl = kl.gather(-1, worst)
         if self.kl_weight == "elbo":
             return Term(q, p, 1.0, mask)
         if self.relative and misfit is not None:
@@ -136,6 +139,7 @@ class Prior(nn.Module, ABC):
 
     def check(self, head: Head) -> None:
         """Raise if this prior cannot act on `head`."""
+        self.context.check(head.loc.shape[-1] - 1)
 
     def _warn_if_sampled(self, q: dist.TorchDistribution, p: dist.TorchDistribution) -> None:
         if (type(q), type(p)) in self._checked_pairs:
@@ -143,23 +147,23 @@ class Prior(nn.Module, ABC):
         self._checked_pairs.add((type(q), type(p)))
         try:
             with torch.no_grad():
-                kl_divergence(q, p)
+                kl_divergence(q, p.expand(p.batch_shape))  # a plate expands p, which can hide its type
         except NotImplementedError:
-            message = (
-                f"{type(self).__name__}'s distribution has no analytic KL from the posterior, so the KL is sampled"
+            warnings.warn(
+                f"{type(self).__name__}'s distribution has no analytic KL from the posterior, so the KL is sampled, "
+                "with noisier gradients. It needs torch.distributions.register_kl and an `expand` of its own.",
+                stacklevel=2,
             )
-            warnings.warn(f"{message}, with noisier gradients; torch.distributions.register_kl adds one.", stacklevel=2)
 
 
 @torch.no_grad()
 def _divergence(q: dist.TorchDistribution, p: dist.TorchDistribution) -> Tensor:
     """The KL for each element of p's batch, or an estimate of it. It only chooses weights, and trains nothing."""
     try:
-        kl = kl_divergence(q, p)
+        return kl_divergence(q, p)
     except NotImplementedError:
         f = q.sample()
-        kl = q.log_prob(f) - p.log_prob(f)
-    return kl if kl.ndim == 1 else kl.reshape(-1, kl.shape[-1]).mean(0)
+        return q.log_prob(f) - p.log_prob(f)
 
 
 def check_positive(**values: float) -> None:

@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.contrib import gp
+from pyro.params.param_store import ParamStoreDict
 from torch import Tensor
 
 from ..contexts import Box, Context, Points
@@ -42,6 +43,7 @@ class GPPrior(Prior):
             raise TypeError(f"kernel must be one of pyro.contrib.gp.kernels, got {type(kernel).__name__}.")
         super().__init__(context or Box(with_batch=True), kl_weight, relative=relative)
         self.kernel, self.jitter = copy.deepcopy(kernel).requires_grad_(False), jitter
+        self.kernel.set_mode("guide")  # a hyperparameter with a prior would otherwise be drawn anew at each step
 
     @classmethod
     def fit(
@@ -61,6 +63,7 @@ class GPPrior(Prior):
         :param max_rows: a random sample of at most this many rows is used.
         :param options: passed to the constructor.
         """
+        check_positive(max_rows=max_rows, steps=steps)
         x, f = as_tensor(x), as_tensor(f)
         if len(x) != len(f) or not (x.isfinite().all() and f.isfinite().all()):
             raise ValueError(
@@ -91,5 +94,12 @@ class GPPrior(Prior):
 @contextmanager
 def _apart_from_pyro() -> Iterator[None]:
     """Pyro's kernels keep their parameters in the global store, where all kernels' names are the same."""
-    with poutine.block(), pyro.get_param_store().scope():
-        yield
+    # The store's own `scope` strips the weak references by which SVI finds parameters declared earlier in the step.
+    store = vars(pyro.get_param_store())
+    saved = store.copy()
+    store.update(vars(ParamStoreDict()))
+    try:
+        with poutine.block():
+            yield
+    finally:
+        store.update(saved)

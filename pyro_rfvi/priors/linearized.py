@@ -3,6 +3,7 @@ from torch import nn
 
 from ..contexts import Context, Corrupted, Points
 from ..distributions import joint_normal
+from ..head import Head
 from .base import KLWeight, Prior, check_positive
 from .reference import Reference
 
@@ -17,7 +18,7 @@ class LinearizedPrior(Prior):
     where f₀ and H₀ are the reference's outputs and features. The posterior's covariance gets the same jitter.
 
     :param reference: a `BNN`, or a network that ends in a Linear layer; usually the untrained one. It is copied
-        and frozen.
+        and frozen. It needs the same outputs as the network, since they are the prior's mean.
     :param context: of inputs; by default `Corrupted`.
     :param batch_statistics: whether the reference's BatchNorm uses the points' own statistics.
     """
@@ -42,4 +43,17 @@ class LinearizedPrior(Prior):
 
     def distribution(self, points: Points) -> dist.MultivariateNormal:
         outputs, gram = self.reference(points.inputs)
+        self._check_outputs(points.num_outputs)
         return joint_normal(outputs[:, : points.num_outputs].T, self.weight_variance * gram, self.jitter)
+
+    def check(self, head: Head) -> None:
+        self._check_outputs(len(head.loc))
+        super().check(head)
+
+    def _check_outputs(self, expected: int) -> None:
+        weight = self.reference.weight  # None until a plain network has seen an input
+        if weight is not None and len(weight) not in (expected, 2 * expected):  # a second half describes noise
+            raise ValueError(
+                f"The reference has {len(weight)} outputs, and the prior is over {expected}: "
+                "pass the BNN itself, before training."
+            )

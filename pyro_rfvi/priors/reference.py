@@ -1,7 +1,7 @@
 """The frozen network on which `LinearizedPrior` and `EmpiricalBayesPrior` rest."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +27,13 @@ class Reference(nn.Module):
         is_bnn = hasattr(network, "posterior")
         source: Any = network
         self.network = copy.deepcopy(source.backbone if is_bnn else source).requires_grad_(False).eval()
-        self.register_buffer("weight", source.posterior.loc.detach().clone() if is_bnn else None)
+        weight = source.posterior.loc[: source.likelihood.num_functions].detach().clone() if is_bnn else None
+        self.register_buffer("weight", weight)
         self.batch_statistics = batch_statistics
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: with dropout, the prior would change at every step."""
+        return self
 
     @torch.no_grad()
     def forward(self, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -40,5 +45,5 @@ class Reference(nn.Module):
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.training = self.batch_statistics and inputs.count(x) > 1
                 layer.track_running_stats = not layer.training
-        h = with_bias(inputs.call(self.network, x).double())
+        h = with_bias(inputs.call(self.network, inputs.move(x, self.weight)).double())
         return h @ self.weight.double().T, h @ h.T

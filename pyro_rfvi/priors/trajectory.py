@@ -51,6 +51,8 @@ class TrajectoryPrior(Prior):
         relative: bool = False,
         subsets: tuple[int, int] | None = None,
     ) -> None:
+        if not isinstance(trajectory, Trajectory):
+            raise TypeError(f"Expected a Trajectory(bnn) with its snapshots, got a {type(trajectory).__name__}.")
         if trajectory.num_snapshots < 2:
             raise ValueError(
                 f"TrajectoryPrior needs at least 2 snapshots, got {trajectory.num_snapshots}: "
@@ -94,6 +96,7 @@ class TrajectoryPrior(Prior):
                 f"The trajectory is of a last layer of shape {tuple(self.weight_mean.shape)}, and this network's is "
                 f"{tuple(head.loc.shape)}: record the trajectory of this network."
             )
+        super().check(head)
 
     def _at(self, z: Tensor, top_k: int | None) -> TrajectoryNormal:
         mean_features = with_bias(z) if self.mean == "features" else None
