@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from .data import Data
 from .inputs import Inputs
@@ -16,7 +17,7 @@ from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
 from .modes import seeded
 from .priors.base import check_positive
 from .training import Recipe, Trainer, prepare
-from .training.settings import default_rates
+from .training.settings import WarmCosine, default_rates
 
 Model = TypeVar("Model", bound=Predictor)
 
@@ -32,13 +33,13 @@ def swag(
 
     :param run: a paused run that is still in phase I. It stays as it is.
     :param lr: the backbone's rate while collecting; the other rates keep their proportions to it. By default
-        it is a tenth of the run's peak rate.
+        it is half the run's peak rate: much less, and the iterates hardly spread.
 
     Example::
 
         model = swag(training.prepare(network, train, method="map", epochs=20).run(until=16))
     """
-    lr = run.settings.lr / 10 if lr is None else lr
+    lr = run.settings.lr / 2 if lr is None else lr
     check_positive(lr=lr)
     steps = run.num_steps - run.step
     if steps < rank:
@@ -113,10 +114,20 @@ def weight_space_vi(
     model.to(bnn.posterior.loc.device).posterior.loc = bnn.posterior.loc
     _inherit(model, bnn)
     run = Trainer(model, run.recipe, run.settings, run.splits, run.seed, run.augment)
+    _move_at_the_weights_rate(run, model.all_layers.raw_scale)
     draws, model.num_draws = model.num_draws, 3  # or each epoch's validation would cost more than its training
     run.run(progress=progress).finish(calibrate=False)
     model.num_draws = draws
     return _finish(model, run, calibrate)
+
+
+def _move_at_the_weights_rate(run: Trainer, raw_scale: Tensor) -> None:
+    """At the tenfold rate of other scales, a whole network's soon reach the prior's, and it underfits."""
+    optimizer = run.optim.optimizer
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter is not raw_scale]
+    optimizer.add_param_group({"params": [raw_scale], "lr": run.settings.lr, "weight_decay": 0.0})
+    run.optim.scheduler = LambdaLR(optimizer, WarmCosine(run.num_steps))
 
 
 def _inherit(model: Predictor, bnn: BNN) -> None:
@@ -124,7 +135,7 @@ def _inherit(model: Predictor, bnn: BNN) -> None:
     model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
     model.recipe, model.history = bnn.recipe, bnn.history
     if isinstance(model, BNN):
-        model.autocast = bnn.autocast
+        model.autocast, model.compiler = bnn.autocast, bnn.compiler
 
 
 def _finish(model: Model, run: Trainer, calibrate: bool) -> Model:

@@ -58,6 +58,9 @@ class AllLayersBNN(SampledNetwork, BNN):
     def latent(self, x: Any) -> NoReturn:
         raise TypeError("An AllLayersBNN cannot be part of another model: use a BNN.")
 
+    def calibrated_head(self) -> NoReturn:
+        raise TypeError("Draws of Ψ alone would miss an AllLayersBNN's other layers: use Predictive, or predict.")
+
     def weight_prior(self) -> WeightPrior:
         return WeightPrior(self.prior_std)
 

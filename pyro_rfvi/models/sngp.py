@@ -1,7 +1,7 @@
 """The spectral-normalised neural Gaussian process (Liu et al., 2020)."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,31 @@ from ..guides import Laplace
 from ..head import Head, with_bias
 from ..inputs import Inputs
 from ..likelihoods import Categorical, Gaussian, Likelihood
-from ..predictions.classes import PROBIT
+from ..predictions import Prediction
+from ..predictions.classes import ClassPrediction, LabelPrediction
 from ..priors.base import check_positive
 from .bnn import BNN
 from .spectral import bound_spectral_norms
+
+
+class _Classes(ClassPrediction):
+    """SNGP's mean-field approximation: the probit one, for the difference of two logits of the same variance."""
+
+    slope = math.pi / 4
+
+    @staticmethod
+    def _logits(loc: Tensor, variance: Tensor | None) -> Tensor:
+        return ClassPrediction._logits(loc if variance is None else loc / (1 + _Classes.slope * variance).sqrt(), None)
+
+
+class _Labels(LabelPrediction):
+    """The probit approximation."""
+
+    slope = math.pi / 8
+
+    @staticmethod
+    def _logits(loc: Tensor, variance: Tensor | None) -> Tensor:
+        return LabelPrediction._logits(loc if variance is None else loc / (1 + _Labels.slope * variance).sqrt(), None)
 
 
 class RandomFeatures(nn.Module):
@@ -52,7 +73,8 @@ class SNGP(BNN):
 
     :param backbone: its layers are bounded, and it is trained, in place.
     :param lengthscale: the kernel's; by default sqrt(`num_features`), which suits features of about unit size.
-    :param amplitude: the kernel's standard deviation. At 1, φ is so short that SGD hardly moves the last layer.
+    :param amplitude: the kernel's standard deviation. By default it is 1 for values, which `fit` standardises, and
+        8 for logits, which at 1 would be slow to grow and leave the model underconfident.
     """
 
     posterior: Laplace
@@ -69,9 +91,11 @@ class SNGP(BNN):
         spectral_bound: float = 6.0,
         ridge: float = 1.0,
         lengthscale: float | None = None,
-        amplitude: float = 4.0,
+        amplitude: float | None = None,
     ) -> None:
         lengthscale = math.sqrt(num_features) if lengthscale is None else lengthscale
+        if amplitude is None:
+            amplitude = 8.0 if likelihood.is_discrete else 1.0
         check_positive(spectral_bound=spectral_bound, ridge=ridge, lengthscale=lengthscale, amplitude=amplitude)
         features = RandomFeatures(backbone, num_features, num_random_features, lengthscale, amplitude)
         super().__init__(features, num_random_features, likelihood, num_data, posterior=Laplace)
@@ -109,13 +133,21 @@ class SNGP(BNN):
         self.calibration.expire()
         return self
 
+    @property
+    def _mean_field(self) -> type[_Classes | _Labels]:
+        return _Classes if isinstance(self.likelihood, Categorical) else _Labels
+
+    def _through(self, head: Head, x: Inputs, *args: Any, **kwargs: Any) -> Prediction:
+        p = super()._through(head, x, *args, **kwargs)
+        if not self.likelihood.is_discrete:
+            return p
+        return self._mean_field(loc=p.loc, variance=p.variance, features=p.features, flat=p.flat)
+
     def _set_factor(self, factor: float) -> None:
-        # Predictions divide logits by sqrt(1 + PROBIT · v), where v is the variance of one logit, or of the
-        # difference of two classes' logits. This gain makes that SNGP's formula, and lets draws of Ψ agree with it.
-        likelihood = self.likelihood
-        built_in = 2 * PROBIT if isinstance(likelihood, Categorical) else PROBIT if likelihood.is_discrete else 1.0
+        """Put the factor into q(Ψ), so that draws of Ψ agree with `predict`. Outputs that give noise stay points."""
+        slope = self._mean_field.slope if self.likelihood.is_discrete else 1.0
         self.factor.fill_(factor)
-        self.posterior.gain.zero_()[: likelihood.num_functions] = factor / built_in
+        self.posterior.gain.zero_()[: self.likelihood.num_functions] = factor / slope
 
     def _curvature(self, f: Tensor) -> Tensor:
         """The diagonal of the NLL's Hessian in f, (B, ...). The outputs share one precision, from the largest."""
