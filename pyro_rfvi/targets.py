@@ -23,8 +23,16 @@ def check_finite(y: Tensor) -> None:
         raise ValueError(f"The targets hold {int((~y.isfinite()).sum())} NaN or infinite values: drop those rows.")
 
 
+def check_counts(y: Tensor) -> None:
+    check_finite(y)
+    wrong = (y < 0) | (y != y.long())
+    if wrong.any():
+        raise ValueError(f"Counts must be whole numbers from 0 up, got {y[wrong][0].item()}; for amounts use Gaussian.")
+
+
 def check_labels(y: Tensor, num_classes: int) -> None:
-    wrong = (y < 0) | (y > num_classes - 1) | (y != y.long())
+    whole = y.long()  # a narrow dtype such as uint8 cannot hold num_classes
+    wrong = (whole < 0) | (whole >= num_classes) | (y != whole)
     if wrong.any():
         raise ValueError(
             f"Labels must be whole numbers from 0 to {num_classes - 1}, got {y[wrong][0].item()}: renumber them "

@@ -103,18 +103,34 @@ class Prediction(ABC):
     @classmethod
     def mixture(cls, members: Sequence[Self]) -> Self:
         """The average of several models' predictions for the same inputs, with their features side by side."""
-        return cls._join(members, dim=0, feature_dim=1)
+        size = math.lcm(*(len(member.loc) for member in members))  # so that a member with more draws counts no more
+        parts = [member._repeated(size // len(member.loc)) for member in members]
+        return replace(cls._join(parts, dim=0, feature_dim=1), reference=None)
 
     @classmethod
     def _join(cls, parts: Sequence[Self], dim: int, feature_dim: int) -> Self:
         if len(parts) == 1:
             return parts[0]
-        names = [field.name for field in fields(parts[0]) if isinstance(getattr(parts[0], field.name), Tensor)]
         joined: dict[str, Any] = {
-            name: torch.cat([getattr(part, name) for part in parts], feature_dim if name == "features" else dim)
-            for name in names
+            name: torch.cat([getattr(part, name) for part in parts], dim) for name in parts[0]._components()
         }
-        return replace(parts[0], **joined)
+        return replace(parts[0], features=torch.cat([part.features for part in parts], feature_dim), **joined)
+
+    def _components(self) -> dict[str, Tensor]:
+        """The fields that have the shape (S, B, ...)."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "features"}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def _repeated(self, times: int) -> Self:
+        repeated: dict[str, Any] = {name: value.repeat(times, 1, 1) for name, value in self._components().items()}
+        return replace(self, **repeated)
+
+    def __getitem__(self, rows: slice) -> Self:
+        """The prediction for a slice of the inputs."""
+        if not isinstance(rows, slice):
+            raise TypeError(f"A prediction takes slices such as p[:10], got {rows!r}; index its fields instead.")
+        sliced: dict[str, Any] = {name: value[:, rows] for name, value in self._components().items()}
+        return replace(self, features=self.features[rows], **sliced)
 
     def _calibrated(self, purpose: str) -> Reference:
         if self.reference is None:

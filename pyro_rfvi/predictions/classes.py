@@ -13,8 +13,19 @@ from ..targets import as_columns, check_labels
 from .base import Prediction, check_probability, conformal_quantile
 
 NUM_DRAWS = 32
-PROBIT = 0.35
-"""E[sigmoid(f)] ≈ sigmoid(E[f] / sqrt(1 + PROBIT · Var[f])). MacKay's π/8 fits at 0 only; this fits all f."""
+PROBIT = 0.42
+"""Near even odds, E[sigmoid(f)] ≈ sigmoid(E[f] / sqrt(1 + PROBIT · Var[f])). MacKay's π/8 is the wide limit."""
+
+
+def _log_odds(mean: Tensor, variance: Tensor) -> Tensor:
+    """logit(E[sigmoid(f)]) for f ~ N(mean, variance).
+
+    This has the probit approximation's slope at 0 and, unlike it, the exact limits mean ∓ variance / 2. Those
+    decide the answer when many unlikely classes add up.
+    """
+    damping = (PROBIT * variance).add_(1)
+    slope = (2 * PROBIT * mean).div_(damping.sqrt() + damping)
+    return torch.addcmul(mean, variance, slope.tanh_(), value=-0.5)
 
 
 @lru_cache(maxsize=8)
@@ -132,12 +143,19 @@ class ClassPrediction(Classification):
 
     @staticmethod
     def _logits(loc: Tensor, variance: Tensor | None) -> Tensor:
-        if variance is not None:
-            # MacKay's probit approximation, applied to each class's contest with the leading one.
-            top, leader = loc.max(-1, keepdim=True)
-            contest = (variance + variance.gather(-1, leader)).mul_(PROBIT).add_(1)
-            loc = (loc - top) * contest.rsqrt()
-        return loc.unsqueeze(-2)
+        if variance is None:
+            return loc.unsqueeze(-2)
+        # p_k = E[sigmoid(f_k - log Σ_j≠k exp f_j)]. A guess w at p gives the level that every class must reach and,
+        # by the delta method, the variance that its rivals add. For zero variance this is the plain softmax.
+        gap = loc - loc.amax(-1, keepdim=True)
+        logits = _log_odds(gap, 1.25 * variance)
+        for _ in range(2):  # one round doubles the worst error; a third gains little
+            w = logits.softmax(-1)
+            gap = gap - (logits.amax(-1, keepdim=True) - w.amax(-1, keepdim=True).log())  # less logsumexp(logits)
+            share = w.square().mul_(variance)
+            rivals = (share.sum(-1, keepdim=True) - share).div_((1 - w).square_().add_(1e-4))
+            logits = _log_odds(gap, rivals.add_(variance))
+        return logits.unsqueeze(-2)
 
     def _like_probs(self, values: Tensor) -> Tensor:
         return values.squeeze(-2)
@@ -156,7 +174,7 @@ class LabelPrediction(Classification):
     @staticmethod
     def _logits(loc: Tensor, variance: Tensor | None) -> Tensor:
         if variance is not None:
-            loc = loc * (1 + PROBIT * variance).rsqrt()
+            loc = _log_odds(loc, variance)
         return torch.constant_pad_nd(loc.unsqueeze(-1), (1, 0))
 
     def _like_probs(self, values: Tensor) -> Tensor:
@@ -167,4 +185,5 @@ class LabelPrediction(Classification):
         return (self.probs > 0.5).long()
 
     def surprise(self, y: Any) -> Tensor:
-        return torch.where(self.outcomes(y) == 1, self._surprises.reshape(len(self), -1), -math.inf).amax(-1)
+        least = torch.finfo(self.loc.dtype).min  # any set covers an example that has no labels
+        return torch.where(self.outcomes(y) == 1, self._surprises.reshape(len(self), -1), least).amax(-1)
