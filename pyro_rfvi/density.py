@@ -42,8 +42,8 @@ class FeatureDensity:
         residuals = h - means[groups]
         scatter = residuals.T @ residuals
         # The ridge counts as H/10 + 1 more examples, with independent features of the usual variance.
-        usual_variance = residuals.square().mean() + 1e-3 * h.square().mean() + 1e-30
-        scatter.diagonal().add_((width / 10 + 1) * usual_variance)
+        usual_variance = residuals.square().mean() + 1e-3 * h.square().mean() + 1e-14 * origin.square().mean()
+        scatter.diagonal().add_((width / 10 + 1) * (usual_variance if usual_variance > 0 else 1.0))
         identity = torch.eye(width, dtype=h.dtype, device="cpu")
         whitener = torch.linalg.solve_triangular(torch.linalg.cholesky(scatter), identity, upper=False).T
 

@@ -4,31 +4,38 @@ from typing import Any
 from torch import nn
 
 from ..inputs import Inputs
+from ..likelihoods import Likelihood, StudentT
 from ..predictions import Prediction
 from .predictor import Predictor
+
+
+def _kind(likelihood: Likelihood) -> str:
+    df = f", df={likelihood.df:g}" if isinstance(likelihood, StudentT) else ""
+    return f"{type(likelihood).__name__}({likelihood.num_functions}{df})"
 
 
 class Ensemble(Predictor):
     """The equal mixture of several models' predictions: a deep ensemble, or Multi R-FVI.
 
-    Each member's own calibration applies first, and the ensemble's then applies to the mixture. Calibrate again
-    after training a member.
+    Each member's own calibration applies first, and the ensemble's then applies to the mixture. Training or
+    recalibrating a member makes the ensemble's stale.
     """
 
     def __init__(self, members: Iterable[Predictor]) -> None:
         super().__init__()
         members = list(members)
-        kinds = {(type(member.likelihood).__name__, member.likelihood.num_functions) for member in members}
+        kinds = {_kind(member.likelihood) for member in members}
         if len(kinds) != 1:
             raise ValueError(f"An ensemble needs members with one kind of likelihood and output, got {sorted(kinds)}.")
+        if any(member.class_names != members[0].class_names for member in members):
+            names = [member.class_names for member in members]
+            raise ValueError(f"An ensemble needs members with the same classes in the same order, got {names}.")
         self.members: Any = nn.ModuleList(members)
         first = members[0]
-        self.class_names, self.preprocessing, self.recipe = (
-            first.class_names,
-            first.preprocessing,
-            first.recipe,
-        )
+        self.class_names, self.preprocessing, self.recipe = first.class_names, first.preprocessing, first.recipe
         self.calibration.to(first.calibration.scale)
+        for member in members:
+            member.calibration.dependents.append(self.calibration)
 
     @property
     def likelihood(self) -> Any:  # type: ignore[override]
