@@ -45,7 +45,7 @@ class Likelihood(nn.Module, ABC):
 
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
         """Targets as `distribution(f)` scores them. Their shape is remembered, for answers to take."""
-        columns = as_columns(y, self.width, f.shape[-2])
+        columns = self._columns(y, f)
         if self.flat != (y.ndim == 1):
             self.flat = y.ndim == 1
         return self._like_targets(columns).to(f)
@@ -74,6 +74,13 @@ class Likelihood(nn.Module, ABC):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.flat = bool(state)
+
+    def _columns(self, y: Tensor, f: Tensor) -> Tensor:
+        """Targets as (B, `width`). Reading their values waits for the GPU, so it follows Pyro's validation."""
+        columns = as_columns(y, self.width, f.shape[-2])
+        if dist.is_validation_enabled() and not torch.jit.is_tracing():
+            self.check(columns)
+        return columns
 
     def _like_targets(self, values: Tensor) -> Tensor:
         return values.squeeze(-1) if self.flat else values

@@ -41,8 +41,7 @@ class Categorical(Likelihood):
         return f / scale if isinstance(scale, Tensor) or scale != 1 else f
 
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
-        # Floats stay floats, so that Pyro's validation sees a label of 0.5 rather than a rounded one.
-        return as_columns(y, 1, f.shape[-2]).squeeze(1).to(f.device, None if y.is_floating_point() else torch.int64)
+        return self._columns(y, f).squeeze(1).to(f.device, torch.int64)
 
     def check(self, y: Tensor) -> None:
         check_labels(as_columns(y, 1), self.num_outputs)

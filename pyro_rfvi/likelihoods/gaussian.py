@@ -1,5 +1,5 @@
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -42,11 +42,14 @@ class Gaussian(Likelihood):
 
     def standardize(self, y: Tensor) -> None:
         """Let the network work in units where the targets y have mean 0 and standard deviation 1."""
+        self.check(y)
         y = as_columns(y, self.width).to("cpu", torch.float64)
         std, mean = torch.std_mean(y, 0, correction=0)
         unit = torch.where(std > 0, std, torch.where(mean != 0, mean.abs(), 1.0))
-        # float32 would round away most of the differences between targets such as 1e9 ± 100.
-        dtype = torch.float64 if (mean.abs() > 1e3 * unit).any() else self.shift.dtype
+        # float32 would round away most of the differences between targets such as 1e9 ± 100, and the variances of
+        # very large or small ones would leave its range.
+        extreme = (mean.abs() > 1e3 * unit) | (unit.log10().abs() > 8)
+        dtype = torch.float64 if extreme.any() else self.shift.dtype
         self.shift, self.unit = mean.to(self.shift.device, dtype), unit.to(self.shift.device, dtype)
 
     def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
@@ -71,6 +74,12 @@ class Gaussian(Likelihood):
 
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:
         return super().misfit(f, y) - self.unit.log().sum()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "shift" in state_dict:  # keep the precision that `standardize` chose
+            dtype = torch.promote_types(self.shift.dtype, state_dict[prefix + "shift"].dtype)
+            self.shift, self.unit = self.shift.to(dtype), self.unit.to(dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _noise(self, noise_outputs: Tensor) -> Tensor:
         if self.fixed_noise is not None:

@@ -2,7 +2,7 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..predictions import CountPrediction
-from ..targets import as_columns
+from ..targets import as_columns, check_counts
 from .base import Likelihood
 
 
@@ -22,9 +22,4 @@ class Poisson(Likelihood):
         return (as_columns(y, self.width) + 0.5).log()
 
     def check(self, y: Tensor) -> None:
-        super().check(y)
-        wrong = (y < 0) | (y != y.long())
-        if wrong.any():
-            raise ValueError(
-                f"Counts must be whole numbers from 0 up, got {y[wrong][0].item()}; for amounts use Gaussian."
-            )
+        check_counts(as_columns(y, self.width))
