@@ -1,3 +1,4 @@
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +62,12 @@ def _value_scores(p: ValuePrediction, y: Tensor) -> dict[str, Tensor]:
 
 
 def _strangeness(p: Any) -> dict[str, Tensor]:
-    entropy = p.entropy if isinstance(p, Classification) else p.std.log().reshape(len(p), -1).sum(-1)
+    # A count's standard deviation overflows far from the data; such an input still ranks as the strangest.
+    entropy = (
+        p.entropy
+        if isinstance(p, Classification)
+        else p.std.log().nan_to_num(math.nan, 1e4).reshape(len(p), -1).sum(-1)
+    )
     return {"novelty": p.novelty, "entropy": entropy}
 
 
