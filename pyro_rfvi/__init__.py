@@ -1,9 +1,10 @@
 """Honest uncertainty for any PyTorch network, by function-space variational inference on Pyro."""
 
 from . import contexts, guides, likelihoods, networks, priors
-from .evaluation import evaluate
+from .evaluation import evaluate, function_draws, plots, to_arviz
 from .models import BNN, Ensemble
 from .optim import FusedOptim
+from .recorded import RecordedELBO
 from .training import Recipe, fit, fit_ensemble
 from .trajectory import Trajectory
 
@@ -12,13 +13,17 @@ __all__ = [
     "Ensemble",
     "FusedOptim",
     "Recipe",
+    "RecordedELBO",
     "Trajectory",
     "contexts",
     "evaluate",
     "fit",
     "fit_ensemble",
+    "function_draws",
     "guides",
     "likelihoods",
     "networks",
+    "plots",
     "priors",
+    "to_arviz",
 ]

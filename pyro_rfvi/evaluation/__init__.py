@@ -1,5 +1,8 @@
 """Scoring a model, and looking at it."""
 
+from . import plots
+from .arviz import to_arviz
+from .draws import function_draws
 from .evaluate import evaluate
 
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "function_draws", "plots", "to_arviz"]

@@ -1,0 +1,197 @@
+"""Draws from the posterior and from a prior at given inputs, calibrated and in the user's units."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent, MultivariateNormal
+
+from ..contexts import Points
+from ..data import Data
+from ..head import Head
+from ..inputs import Inputs
+from ..models import BNN
+from ..modes import seeded
+from ..priors import Prior
+from ..targets import as_columns
+
+BLOCK = 2**22
+"""Draws are made a few at a time, in tensors of about this many numbers."""
+
+
+class Draws(NamedTuple):
+    """S draws at B inputs, on the CPU, for K chosen outputs and targets of D columns.
+
+    :param f: (S, B, K): logits, log rates, or a regression's mean in the targets' units.
+    :param y: (S, B, D), targets simulated from all the outputs.
+    :param log_likelihood: (S, B, D), of each observed value, if any were given.
+    :param psi: (S, K + noise outputs, H + 1), the last layer's weights behind the posterior's f.
+    """
+
+    f: Tensor
+    y: Tensor
+    log_likelihood: Tensor | None = None
+    psi: Tensor | None = None
+
+
+def function_draws(
+    bnn: BNN,
+    x: Data,
+    prior: Prior | None = None,
+    *,
+    draws: int = 1000,
+    outputs: Iterable[int | str] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """Draws of f (draws, B, K) at the inputs x, on the CPU, from the posterior or else from `prior`.
+
+    f holds calibrated logits, log rates, or a regression's mean in the targets' units.
+
+    :param outputs: the numbers or class names of the K outputs to keep; by default all.
+    """
+    batches = read_points(bnn, bnn.batches(x, batch_size).unlabelled(), prior)
+    kept = output_indices(bnn, range(bnn.likelihood.num_functions) if outputs is None else outputs)
+    if prior is None:
+        return posterior_draws(bnn, batches, draws, kept, seed=seed, keep_psi=False).f
+    return prior_draws(bnn, prior, batches, draws, kept, seed).f
+
+
+def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Points]:
+    """One backbone pass over the batches. Their inputs are kept only if `prior` needs them."""
+    if not isinstance(bnn, BNN):
+        raise TypeError(f"Draws need a BNN, got {type(bnn).__name__}; of an ensemble, pass one of its members.")
+    if not isinstance(prior, Prior | None):
+        raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
+    keep, width = prior is not None and prior.needs_inputs, bnn.likelihood.num_functions
+    return [Points(bnn.features(x), bnn.as_inputs(x) if keep else None, width) for x in batches]
+
+
+def output_names(bnn: BNN) -> list[Any]:
+    """The class names if they are known, and otherwise the outputs' numbers."""
+    names, width = bnn.class_names, bnn.likelihood.num_functions
+    return list(names) if names is not None and len(names) == width else list(range(width))
+
+
+def output_indices(bnn: BNN, outputs: Iterable[int | str]) -> list[int]:
+    """The positions of outputs that are given by number or by class name."""
+    names = output_names(bnn)
+    positions = {key: index for index, name in enumerate(names) for key in (name, index)}
+    chosen = [outputs] if isinstance(outputs, str | int) else list(outputs)
+    if not chosen or any(output not in positions for output in chosen):
+        raise ValueError(f"Outputs must be class names or numbers from 0 to {len(names) - 1}, got {chosen}.")
+    return [positions[output] for output in chosen]
+
+
+@torch.no_grad()
+def posterior_draws(
+    bnn: BNN,
+    batches: Sequence[Points],
+    number: int,
+    outputs: Sequence[int],
+    y: Any = None,
+    seed: int = 0,
+    keep_psi: bool = True,
+) -> Draws:
+    """`number` whole functions f = Ψh, as `Predictive` draws them, and the log likelihood of y under each."""
+    head, likelihood = bnn.calibrated_head(), bnn.likelihood
+    size = sum(map(len, batches))
+    if y is not None:
+        y = as_columns(y, likelihood.width, size)
+        likelihood.check(y)
+    rows = [*outputs, *range(likelihood.num_functions, likelihood.num_outputs)] if keep_psi else []
+    table = _Table(bnn, number, size, outputs, y)
+    psi = head.loc.new_empty(number, len(rows), head.loc.shape[1], device="cpu")
+    with seeded(seed, head.loc.device):
+        for draws in _slices(number, max(head.loc.numel(), len(head.loc) * max(map(len, batches)))):
+            weights = head.weights().sample(torch.Size([draws.stop - draws.start]))
+            psi[draws] = weights[:, rows]
+            for span, points in _spans(batches):
+                table.fill(draws, span, Head(weights).mean(points.features))
+    return table.draws()._replace(psi=psi if keep_psi else None)
+
+
+@torch.no_grad()
+def prior_draws(
+    bnn: BNN, prior: Prior, batches: Sequence[Points], number: int, outputs: Sequence[int], seed: int = 0
+) -> Draws:
+    """`number` draws from p(f): independent at each point for a pointwise prior, and joint within a batch otherwise.
+
+    Priors do not act on the noise, so simulated targets have the fitted noise.
+    """
+    head, width = Head(bnn.posterior.loc), bnn.likelihood.num_functions
+    prior.check(head.first(width))
+    prior.to(head.loc)
+    table = _Table(bnn, number, sum(map(len, batches)), outputs)
+    with seeded(seed, head.loc.device):
+        for span, points in _spans(batches):
+            p = prior.distribution(points)
+            is_joint = prior.is_joint(p, points)
+            if is_joint and span.start == 0 and len(batches) > 1:
+                warnings.warn(
+                    f"{type(prior).__name__} is joint across points, and is drawn for {len(points)} inputs at a time, "
+                    "so each point's draws are right but do not join up between batches: raise batch_size for that.",
+                    stacklevel=4,
+                )
+            noise = Head(head.loc[width:]).mean(points.features)
+            for draws in _slices(number, len(points) * len(head.loc)):
+                f = _sample(p, draws.stop - draws.start).to(noise)
+                table.fill(draws, span, torch.cat([f.mT if is_joint else f, noise.expand(len(f), -1, -1)], dim=-1))
+    return table.draws()
+
+
+class _Table:
+    """Keeps what `Draws` needs of the network's outputs, block by block. Nothing else is of the full size."""
+
+    def __init__(self, bnn: BNN, number: int, size: int, outputs: Sequence[int], y: Tensor | None = None) -> None:
+        if number < 1:
+            raise ValueError(f"draws must be at least 1, got {number}.")
+        self.likelihood, self.scale = bnn.likelihood, bnn.calibration.factors()[0]
+        self.shape, self.outputs, self.observed = (number, size), list(outputs), y
+        self.columns: dict[str, Tensor] = {}
+
+    def fill(self, draws: slice, rows: slice, f: Tensor) -> None:
+        p: Any = self.likelihood.distribution(f, self.scale)
+        p = p.base_dist if isinstance(p, Independent) else p
+        block = {"f": self.likelihood.in_user_units(f, self.scale)[..., self.outputs], "y": _simulate(p)}
+        if self.observed is not None:
+            y = self.observed[rows].to(block["y"])
+            block["log_likelihood"] = p.log_prob(y.reshape(block["y"].shape[1:]))
+        for name, values in block.items():
+            values = values.reshape(*f.shape[:2], -1)
+            if name not in self.columns:
+                self.columns[name] = values.new_empty(*self.shape, values.shape[-1], device="cpu")
+            self.columns[name][draws, rows] = values
+
+    def draws(self) -> Draws:
+        return Draws(**self.columns)
+
+
+def _simulate(p: Distribution) -> Tensor:
+    if isinstance(p, torch.distributions.Categorical):  # torch's own sampler spends a random number on every class
+        bounds = p.probs.cumsum(-1)
+        return torch.searchsorted(bounds, torch.rand_like(bounds[..., -1:]) * bounds[..., -1:]).squeeze(-1)
+    if isinstance(p, torch.distributions.Poisson):  # a broad prior's rates overflow torch's sampler
+        return torch.where(p.rate < 1e15, torch.poisson(p.rate.clamp_max(1e15)), p.rate)
+    return p.sample()
+
+
+def _sample(p: Any, number: int) -> Tensor:
+    if isinstance(p, MultivariateNormal) and p.scale_tril.ndim == 3 and p.scale_tril.stride(0) == 0:
+        # The outputs share one covariance, so one matrix product does what torch does a vector at a time.
+        return p.loc + p.loc.new_empty(number, *p.loc.shape).normal_() @ p.scale_tril[0].T
+    return p.sample((number,))
+
+
+def _slices(number: int, cost: int) -> Iterator[slice]:
+    step = max(BLOCK // cost, 1)
+    return (slice(start, min(start + step, number)) for start in range(0, number, step))
+
+
+def _spans(batches: Sequence[Points]) -> Iterator[tuple[slice, Points]]:
+    start = 0
+    for points in batches:
+        yield slice(start, start + len(points)), points
+        start += len(points)
