@@ -103,7 +103,7 @@ def accuracy_coverage(p: Classification, y: Any, *, label: str | None = None, ax
     curve = metrics.coverage_curve(correct, entropy)
     ax = _axes(ax)
     ax.plot(_array(curve.coverage), _array(curve.accuracy), label=_plain(label))
-    ax.set_xlim(0, 1)
+    ax.set_xlim(0, 1.02)
     return _finish(ax, "Coverage: share answered, surest first", "Accuracy")
 
 
@@ -197,7 +197,7 @@ def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     ax.set(xlabel=xlabel, ylabel=_plain(ylabel))
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False, fontsize="small")
+        ax.legend(fontsize="small", edgecolor="none", framealpha=0.9)
     return ax
 
 
