@@ -127,6 +127,17 @@ def test_arviz_plots_run(kind):
     assert len(plt.get_fignums()) == 2
 
 
+@pytest.mark.parametrize("kind", ["classes", "labels"])
+def test_loo_runs_on_answers_whose_probability_rounds_to_one(kind):
+    bnn, x, _ = fitted(kind)
+    with torch.no_grad():
+        bnn.posterior.loc[:, -1] = 40 * (-1) ** torch.arange(len(bnn.posterior.loc)).clamp_max(1)
+    idata = to_arviz(bnn, x, bnn.predict(x).label, draws=200)
+    assert (idata.log_likelihood["y"].std("draw") > 0).all()
+    loo = az.loo(idata)
+    assert abs(loo.elpd_loo if IS_OLD else loo.elpd) < 1e-3
+
+
 def test_compare_prefers_the_prior_that_lets_the_data_speak():
     models = {name: fitted("value", priors.WeightPrior(std)) for name, std in [("tight", 1e-3), ("broad", 1.0)]}
     table = az.compare({name: to_arviz(*model, draws=400) for name, model in models.items()})

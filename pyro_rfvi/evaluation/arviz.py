@@ -144,7 +144,7 @@ def _assemble(bnn: BNN, kept: list[int], observed: Tensor, posterior: Draws, pri
     groups = {
         "posterior": {"psi": drawn(psi, "output", "feature"), "f": drawn(posterior.f, "obs", "output")},
         "posterior_predictive": {"y": drawn(as_targets(posterior.y), *y_dims)},
-        "log_likelihood": {"y": drawn(posterior.log_likelihood.double(), *y_dims)},
+        "log_likelihood": {"y": drawn(posterior.log_likelihood, *y_dims)},
         "observed_data": {"y": array(as_targets(observed), *y_dims)},
     }
     if psi_noise.numel():

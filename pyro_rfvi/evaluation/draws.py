@@ -158,7 +158,7 @@ class _Table:
         block = {"f": self.likelihood.in_user_units(f, self.scale)[..., self.outputs], "y": _simulate(p)}
         if self.observed is not None:
             y = self.observed[rows].to(block["y"])
-            block["log_likelihood"] = p.log_prob(y.reshape(block["y"].shape[1:]))
+            block["log_likelihood"] = _log_prob(p, y.reshape(block["y"].shape[1:]))
         for name, values in block.items():
             values = values.reshape(*f.shape[:2], -1)
             if name not in self.columns:
@@ -167,6 +167,23 @@ class _Table:
 
     def draws(self) -> Draws:
         return Draws(**self.columns)
+
+
+def _log_prob(p: Distribution, y: Tensor) -> Tensor:
+    """log p(y) in float64, with a sure answer's probability kept from rounding to 1.
+
+    ArviZ's LOO raises, or gives NaN, if an example's draws are all equal. So log odds beyond 14 grow only
+    logarithmically, which keeps them apart and moves log p(y) by less than 1e-6.
+    """
+    if isinstance(p, torch.distributions.Categorical):
+        index = y.expand(p.batch_shape).unsqueeze(-1)
+        log_odds = p.logits.gather(-1, index).squeeze(-1) - p.logits.scatter(-1, index, -torch.inf).logsumexp(-1)
+    elif isinstance(p, torch.distributions.Bernoulli):
+        log_odds = p.logits * (2 * y - 1)
+    else:
+        return p.log_prob(y).cpu().double()
+    log_odds = log_odds.cpu().double()
+    return torch.nn.functional.logsigmoid(log_odds.clamp_max(14) + (log_odds - 14).relu().log1p())
 
 
 def _simulate(p: Distribution) -> Tensor:
