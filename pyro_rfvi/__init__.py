@@ -1,6 +1,6 @@
 """Honest uncertainty for any PyTorch network, by function-space variational inference on Pyro."""
 
-from . import contexts, guides, likelihoods, networks, priors
+from . import baselines, contexts, guides, likelihoods, networks, priors
 from .evaluation import evaluate, function_draws, plots, to_arviz
 from .models import BNN, Ensemble
 from .optim import FusedOptim
@@ -15,6 +15,7 @@ __all__ = [
     "Recipe",
     "RecordedELBO",
     "Trajectory",
+    "baselines",
     "contexts",
     "evaluate",
     "fit",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -45,8 +45,8 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
         tensor.copy_(dense)
 
 
-def reduce_in_step(values: Tensor, op: Any = None) -> Tensor:
-    """Sum, or reduce by `op`, over the ranks that share this step.
+def in_step(values: Tensor, op: Literal["sum", "min", "max"]) -> Tensor:
+    """Reduce over the ranks that share this step.
 
     Only inside `DistributedDataParallel`'s forward pass are all ranks sure to come here together, so anywhere
     else the values stay as they are.
@@ -54,5 +54,5 @@ def reduce_in_step(values: Tensor, op: Any = None) -> Tensor:
     ddp = DistributedDataParallel._get_active_ddp_module()
     if ddp is not None:
         values = values.detach().clone()
-        dist.all_reduce(values, dist.ReduceOp.SUM if op is None else op, ddp.process_group)
+        dist.all_reduce(values, getattr(dist.ReduceOp, op.upper()), ddp.process_group)
     return values

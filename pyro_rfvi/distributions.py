@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
+from .prototypes import rows_of
+
 
 def diagonal_normal(mean: Tensor, variance: Tensor) -> dist.Independent:
     """A normal distribution whose last dimension is one event of independent values."""
@@ -50,10 +52,10 @@ class TrajectoryNormal(dist.Independent):
         top_k: int | None = None,
     ) -> None:
         smoothed = responsibilities @ means
-        nearest = means[responsibilities.argmax(-1)]
-        mean = (smoothed if mean_features is None else mean_features) @ weight_mean.T
-        floor = nearest.square() @ weight_variance.T
-        variance = torch.maximum(2 * floor - smoothed.square() @ weight_variance.T, floor)
+        nearest = rows_of(means, responsibilities.argmax(-1))
+        mean = (smoothed if mean_features is None else mean_features) @ weight_mean.mT
+        floor = nearest.square() @ weight_variance.mT
+        variance = torch.maximum(2 * floor - smoothed.square() @ weight_variance.mT, floor)
         self.outputs: Tensor | None = None
         if top_k is not None and top_k < mean.shape[-1]:
             mean, self.outputs = mean.topk(top_k)

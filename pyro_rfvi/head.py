@@ -37,7 +37,7 @@ class Head:
         """The head of the first `num_outputs` outputs."""
         if num_outputs == self.loc.shape[-2]:
             return self
-        scale = None if self.scale is None else self.scale[:num_outputs]
+        scale = None if self.scale is None else self.scale[..., :num_outputs, :]
         return Head(self.loc[..., :num_outputs, :], scale, self.mixing)
 
     def widened(self, factor: Tensor | float) -> "Head":
@@ -65,8 +65,8 @@ class Head:
     def variance(self, h: Tensor) -> Tensor:
         """Var[f] (Eq. 12), from (M, H) to (M, Q)."""
         if self.scale is None:
-            return h.new_zeros(()).expand(*self.loc.shape[:-2], len(h), self.loc.shape[-2])
-        return self._unmixed(h).square() @ self.scale.square().T
+            return h.new_zeros(()).expand(*self.loc.shape[:-2], h.shape[-2], self.loc.shape[-2])
+        return self._unmixed(h).square() @ self.scale.square().mT
 
     def at(
         self, h: Tensor, *, outputs: Tensor | None = None, variance_at: Tensor | None = None
@@ -90,8 +90,12 @@ class Head:
         mean = self.mean(h).mT.to(dtype)
         if self.scale is None:
             return dist.Delta(mean, event_dim=1, validate_args=False)
-        root = self._unmixed(h).double() * self.scale.double().unsqueeze(-2)
-        return joint_normal(mean, root @ root.mT, jitter)
+        basis, variance = self._unmixed(h).double(), self.scale.double().square()
+        if len(basis) < len(variance):  # the smaller intermediate: M x M x H for many outputs, or else Q x M x H
+            covariance = (variance @ (basis.unsqueeze(1) * basis).flatten(0, 1).T).unflatten(1, (len(h), len(h)))
+        else:
+            covariance = (basis * variance.unsqueeze(1)) @ basis.T
+        return joint_normal(mean, covariance, jitter)
 
     def _unmixed(self, h: Tensor) -> Tensor:
         """Features in the basis where the weights are independent."""

@@ -2,11 +2,15 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 
 VARIANCE_FLOOR = 1e-2
 """The least variance that a feature is given, as a share of the mean variance: dead features have none."""
+
+
+def rows_of(table: Tensor, index: Tensor) -> Tensor:
+    """table[index] for a table (..., K, H) and an index (..., M)."""
+    return table.gather(-2, index.unsqueeze(-1).expand(*index.shape, table.shape[-1]))
 
 
 class Prototypes(nn.Module):
@@ -41,7 +45,7 @@ class Prototypes(nn.Module):
 
     def logits(self, h: Tensor) -> Tensor:
         """log w, up to the term ‖h‖² that all groups share: from (M, H) to (M, K)."""
-        return torch.addmm(self.offsets, h - self.origin, self.slopes.T)
+        return (h - self.origin) @ self.slopes.mT + self.offsets
 
     def responsibilities(self, h: Tensor) -> Tensor:
         return self.logits(h).softmax(-1)

@@ -1,5 +1,6 @@
 """Phase I of R-FVI: statistics of the features and the last layer along the training trajectory."""
 
+from functools import reduce
 from typing import Any, Protocol
 
 import torch
@@ -86,11 +87,14 @@ class Trajectory:
         for x, y in batches:
             self.bnn.likelihood.check(y)
             h, groups = self.bnn.features(x).to("cpu", torch.float64), grouping(y)
-            origin = h.mean(0) if origin is None else origin  # keeps the squares from cancelling
+            origin = batches.gather(h.mean(0))[0] if origin is None else origin  # keeps the squares from cancelling
             h = h - origin
             counts += groups.bincount(minlength=grouping.size)
             sums.index_add_(0, groups, h)
             squares += h.square().sum(0)
+        counts, sums, squares = (reduce(torch.add, batches.gather(total)) for total in (counts, sums, squares))
         means = sums / counts.clamp_min(1).unsqueeze(1)
         variance = (squares - sums.mul_(means).sum(0)).clamp_min(0) / counts.sum()
-        return counts, means.add_(origin), variance  # type: ignore[arg-type]
+        assert origin is not None
+        # A feature that is dead in one group must have a mean of exactly 0, or rounding would steer the attack.
+        return counts, means.add_(origin).masked_fill_(means.abs() < 1e-10 * origin.abs(), 0), variance

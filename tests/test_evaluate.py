@@ -120,7 +120,7 @@ def test_no_batchs_prediction_outlives_the_next():
     loader = DataLoader(TensorDataset(*blobs()), 8)
     evaluate(bnn, loader, {"same": loader})
     assert len(alive) == 24
-    assert max(alive) == 2
+    assert max(alive) == 1
 
 
 def test_bad_data_are_refused():

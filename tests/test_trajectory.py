@@ -175,3 +175,11 @@ def test_everything_is_finite_for_any_statistics(seed, width, classes, present, 
     loss = TraceMeanField_ELBO().differentiable_loss(bnn.model, bnn.guide, x, y)
     gradients = torch.autograd.grad(loss, list(bnn.parameters()))
     assert all(tensor.isfinite().all() for tensor in (points.features, p.mean, p.variance, loss, *gradients))
+
+
+def test_a_feature_that_is_dead_in_one_class_has_a_mean_of_exactly_zero():
+    x, y = torch.rand(90, 20, dtype=torch.float64), torch.arange(90) % 3
+    x[y == 0] = 0
+    trajectory = Trajectory(BNN(torch.nn.Identity(), 20, likelihoods.Categorical(3), 90).double())
+    trajectory.record((x, y))
+    assert not trajectory.means[0].any()

@@ -5,7 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..prototypes import Prototypes
+from .. import distributed
+from ..prototypes import Prototypes, rows_of
 from ..trajectory import Trajectory
 from .base import Context, Points
 
@@ -56,15 +57,16 @@ class Adversarial(Context):
         if self.low == self.high:
             z = h.add(step, alpha=self.low)
         else:
-            z = h.addcmul(step, h.new_empty(len(h), 1).uniform_(self.low, self.high))
-        return Points(z.clamp_(h.amin(0), h.amax(0)), None, batch.num_outputs)
+            z = h.addcmul(step, torch.empty_like(h[..., :1]).uniform_(self.low, self.high))
+        low, high = (distributed.in_step(end, op) for end, op in [(h.amin(-2, True), "min"), (h.amax(-2, True), "max")])
+        return Points(z.clamp_(low, high), None, batch.num_outputs)
 
     def _direction(self, h: Tensor) -> Tensor:
         assert self.prototypes is not None
         means, logits = self.prototypes.means, self.prototypes.logits(h)
         nearest = logits.argmax(-1)
-        if not self.prototypes.are_classes or len(means) == 1:
-            return h - means[nearest]
+        if not self.prototypes.are_classes or means.shape[-2] == 1:
+            return h - rows_of(means, nearest)
         others = logits.scatter_(-1, nearest.unsqueeze(-1), -torch.inf).softmax(-1)
         centred = means - self.prototypes.origin  # or rounding would decide the sign of a small difference
-        return others @ centred - centred[nearest]
+        return others @ centred - rows_of(centred, nearest)

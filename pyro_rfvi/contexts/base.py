@@ -24,7 +24,7 @@ class Points:
     num_outputs: int
 
     def __len__(self) -> int:
-        return self.features.shape[0]
+        return self.features.shape[-2]
 
     def __getitem__(self, rows: slice) -> Self:
         x = None if self.inputs is None else inputs.take(self.inputs, rows)

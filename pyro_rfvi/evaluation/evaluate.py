@@ -1,12 +1,11 @@
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data import Data
+from ..data import Batches, Data
 from ..models import Predictor
 from ..predictions import Classification, ValuePrediction
 from . import metrics
@@ -26,22 +25,29 @@ def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None
     """
     if ood is not None and not isinstance(ood, Mapping):
         raise TypeError(f'ood must map names to inputs, as in {{"svhn": x}}, got {type(ood).__name__}.')
-    columns: dict[str, list[Tensor]] = defaultdict(list)
-    for x, y in model.batches(test):
-        p = model.predict(x, **options)
-        scores = _class_scores(p, y) if isinstance(p, Classification) else _value_scores(p, y)
-        for name, values in {**scores, "nll": -p.log_prob(y), **(_strangeness(p) if ood else {})}.items():
-            columns[name].append(values.flatten().cpu().double())
-    ordinary = {name: torch.cat(parts) for name, parts in columns.items()}
-
+    batches = model.batches(test)
+    ordinary = _columns(batches, (_scores(model.predict(x, **options), y, bool(ood)) for x, y in batches))
     results = _summarise(ordinary)
     for name, data in (ood or {}).items():
-        chunks = [_strangeness(model.predict(x, **options)) for x in model.batches(data).unlabelled()]
-        novelty, entropy = (torch.cat([chunk[key] for chunk in chunks]) for key in ("novelty", "entropy"))
+        batches = model.batches(data)
+        foreign = _columns(batches, (_strangeness(model.predict(x, **options)) for x in batches.unlabelled()))
+        novelty, entropy = foreign["novelty"], foreign["entropy"]
         results[f"auroc_{name}"] = metrics.auroc(ordinary["novelty"], novelty)
         results[f"fpr95_{name}"] = metrics.fpr95(ordinary["novelty"], novelty)
         results[f"auroc_entropy_{name}"] = metrics.auroc(ordinary["entropy"], entropy)
     return results
+
+
+def _columns(batches: Batches, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each score for all the examples, also those that other processes hold."""
+    parts = [{name: values.flatten().cpu().double() for name, values in chunk.items()} for chunk in chunks]
+    parts = [part for share in batches.gather(parts) for part in share]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _scores(p: Any, y: Tensor, with_strangeness: bool) -> dict[str, Tensor]:
+    scores = _class_scores(p, y) if isinstance(p, Classification) else _value_scores(p, y)
+    return {**scores, "nll": -p.log_prob(y), **(_strangeness(p) if with_strangeness else {})}
 
 
 def _class_scores(p: Classification, y: Tensor) -> dict[str, Tensor]:

@@ -61,7 +61,8 @@ class Likelihood(nn.Module, ABC):
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:
         """The mean negative log-likelihood, free of the targets' units: what a relative λ is relative to."""
         y = self.conform(y, f)
-        return -self.distribution(f).log_prob(y).mean()
+        log_probs, weights = self.distribution(f).log_prob(y), self.example_weights(y)
+        return -(log_probs if weights is None else weights * log_probs).mean(-1, keepdim=True)
 
     def grouping(self, targets: Callable[[], Tensor], bins: int) -> Grouping:
         """How targets group for the trajectory. `targets` reads them all, if that is needed."""

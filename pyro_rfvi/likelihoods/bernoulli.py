@@ -1,6 +1,9 @@
+from collections.abc import Callable
+
 import pyro.distributions as dist
 from torch import Tensor
 
+from ..grouping import Grouping
 from ..predictions import LabelPrediction
 from ..targets import as_columns, check_labels
 from .base import Likelihood
@@ -28,3 +31,6 @@ class Bernoulli(Likelihood):
 
     def check(self, y: Tensor) -> None:
         check_labels(as_columns(y, self.width), 2)
+
+    def grouping(self, targets: Callable[[], Tensor], bins: int) -> Grouping:
+        return Grouping(2) if self.width == 1 else super().grouping(targets, bins)

@@ -1,12 +1,18 @@
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from ..data import Data
 from ..inputs import Inputs
 from ..likelihoods import Likelihood, StudentT
 from ..predictions import Prediction
 from .predictor import Predictor
+
+MAX_FEATURES = 2048
+"""Novelty reads the members' features side by side, up to this many: its covariance grows as their square."""
 
 
 def _kind(likelihood: Likelihood) -> str:
@@ -41,5 +47,11 @@ class Ensemble(Predictor):
     def likelihood(self) -> Any:  # type: ignore[override]
         return self.members[0].likelihood
 
-    def raw_prediction(self, x: Inputs) -> Prediction:
-        return Prediction.mixture([member.predict(x) for member in self.members])
+    def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Any:
+        """As `Predictor.predict`. The `options`, such as `samples=`, go to each member."""
+        return self._predict(x, partial(self.raw_prediction, **options), batch_size)
+
+    def raw_prediction(self, x: Inputs, **options: Any) -> Prediction:
+        predictions = [member.predict(x, **options) for member in self.members]
+        mixture = Prediction.mixture(predictions)
+        return replace(mixture, features=mixture.features[:, : max(MAX_FEATURES, predictions[0].features.shape[1])])

@@ -31,9 +31,5 @@ class JoinedGuide(nn.Module):
         self.auto = autoguide(poutine.block(model, hide_fn=lambda site: bool(_OUR_SITES.fullmatch(site["name"] or ""))))
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(prior.relative for prior in self.bnn.priors):
-            raise ValueError(
-                "A relative kl_weight is relative to the BNN's own likelihood: in your own model use a number."
-            )
         self.bnn.guide(x)
         return self.auto(x, *args, **kwargs)

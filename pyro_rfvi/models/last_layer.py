@@ -78,7 +78,7 @@ class LastLayerNetwork(Predictor):
 
     def _through(self, head: Head, x: Inputs, weights: dict[str, Tensor] | None = None) -> Prediction:
         h = self._checked_features(x, weights)
-        shape = (-1, len(h), self.likelihood.num_outputs)
+        shape = (-1, h.shape[-2], self.likelihood.num_outputs)
         return self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
 
     def _checked_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:

@@ -60,16 +60,20 @@ class Predictor(nn.Module):
         if familiar is not None:
             more, more_y = self._read(familiar)
             features = torch.cat([features, more.features])
-            targets = torch.cat([targets, more_y.reshape(len(more_y), -1).to(targets.device)])
+            targets = torch.cat([targets, more_y.reshape(len(more_y), -1)])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
         self.calibration.fit(raw, y, features, groups)
         return self
 
     def _read(self, data: Data) -> tuple[Prediction, torch.Tensor]:
-        chunks, targets = zip(*((self.raw_prediction(x), y) for x, y in self.batches(data)), strict=True)
-        y = torch.cat(targets)
+        batches = self.batches(data)
+        chunks, targets = zip(*((self.raw_prediction(x), y.cpu()) for x, y in batches), strict=True)
+        raw, y = Prediction.concatenate(chunks), torch.cat(targets)
+        if batches.is_shard:
+            chunks, targets = zip(*batches.gather((raw.to("cpu"), y)), strict=True)
+            raw, y = Prediction.concatenate(chunks).to(raw.loc.device), torch.cat(targets)
         self.likelihood.check(y)
-        return Prediction.concatenate(chunks), y
+        return raw, y
 
     @torch.no_grad()
     def _predict(self, x: Data, raw_prediction: Callable[[Inputs], Prediction], batch_size: int | None) -> Prediction:

@@ -115,10 +115,6 @@ def plate(name: str, size: int, device: Any) -> IndepMessenger:
     return IndepMessenger(name, size, dim=-1, device=device)
 
 
-def is_ours(name: str) -> bool:
-    return name in ("h", "f", "psi") or name.startswith(("context_", "f_context_", "weights_"))
-
-
 def predicting() -> bool:
     """Whether this is a run of `Predictive`, which masks every site."""
     return poutine.get_mask() is False

@@ -13,7 +13,7 @@ from ..inputs import Inputs
 from ..modes import evaluating, seeded
 
 _REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
-_tapped = threading.local()  # carries features from a `_Tap` to its `Backbone`, within one forward pass
+_tapped = threading.local()  # carries features from a `Tap` to its `Backbone`, within one forward pass
 
 
 def cut_head(network: nn.Module, example_input: Inputs) -> tuple[nn.Module, nn.Linear]:
@@ -54,7 +54,7 @@ class Backbone(nn.Module):
         self.training = network.training
         for name, layer in list(self.named_modules(remove_duplicate=False)):
             if layer is head:
-                self.set_submodule(name, _Tap(head.out_features).train(head.training))
+                self.set_submodule(name, Tap(head.out_features).train(head.training))
 
     def forward(self, x: Inputs, /) -> Tensor:
         _tapped.features = None
@@ -65,7 +65,7 @@ class Backbone(nn.Module):
         return features.reshape(inputs.count(x), self.num_features)
 
 
-class _Tap(nn.Module):
+class Tap(nn.Module):
     """Stands in for the head. An identity would not do: the code after it expects outputs, not features."""
 
     def __init__(self, out_features: int) -> None:

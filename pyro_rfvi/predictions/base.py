@@ -1,7 +1,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,6 +30,12 @@ def conformal_quantile(scores: Tensor, level: float) -> Tensor | None:
     """The bound that a new score stays under with probability `level`; None if the sorted `scores` are too few."""
     rank = math.ceil((len(scores) + 1) * level - 1e-9)
     return scores[max(rank, 1) - 1] if rank <= len(scores) else None
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def check_probability(name: str, value: float) -> None:
@@ -103,6 +109,8 @@ class Prediction(ABC):
     @classmethod
     def mixture(cls, members: Sequence[Self]) -> Self:
         """The average of several models' predictions for the same inputs, with their features side by side."""
+        if len(kinds := {type(member).__name__ for member in members}) > 1:
+            raise ValueError(f"Only predictions of one kind can be mixed, got {sorted(kinds)}.")
         size = math.lcm(*(len(member.loc) for member in members))  # so that a member with more draws counts no more
         parts = [member._repeated(size // len(member.loc)) for member in members]
         return replace(cls._join(parts, dim=0, feature_dim=1), reference=None)
@@ -124,6 +132,10 @@ class Prediction(ABC):
     def _repeated(self, times: int) -> Self:
         repeated: dict[str, Any] = {name: value.repeat(times, 1, 1) for name, value in self._components().items()}
         return replace(self, **repeated)
+
+    def to(self, device: torch.device | str) -> Self:
+        """This prediction on another device."""
+        return _moved(self, device)
 
     def __getitem__(self, rows: slice) -> Self:
         """The prediction for a slice of the inputs."""

@@ -100,10 +100,12 @@ class Classification(Prediction):
         """The part of `entropy` that comes from not knowing the weights (their mutual information with y)."""
         std = self.variance.sqrt()
         total, expected_entropy = torch.zeros_like(self.outcome_probs), torch.zeros_like(self.entropy)
-        for noise in _fixed_noise(self.loc.shape[-1]).to(self.loc):
-            probs = self._logits(self.loc + std * noise, None).softmax(-1)
-            total += probs.mean(0) / NUM_DRAWS
-            expected_entropy += _entropy(probs).mean(0) / NUM_DRAWS
+        draws = _fixed_noise(self.loc.shape[-1]).to(self.loc)[:, None, None]
+        for noise in draws.split(max(2**18 // self.loc.numel(), 1)):  # as many at once as the cache holds
+            probs = self._logits(torch.addcmul(self.loc, std, noise).flatten(0, 1), None).softmax(-1)
+            total += probs.sum(0)
+            expected_entropy += _entropy(probs).sum(0)
+        total, expected_entropy = (value / (NUM_DRAWS * len(self.loc)) for value in (total, expected_entropy))
         return (_entropy(total) - expected_entropy).clamp_min(0).minimum(self.entropy)
 
     @property

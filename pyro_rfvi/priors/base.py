@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
+from .. import distributed
 from ..contexts import Batch, Context, Points
 from ..head import Head
 from ..prototypes import Prototypes
@@ -129,8 +130,9 @@ class Prior(nn.Module, ABC):
         if self.kl_weight == "elbo":
             return Term(q, p, 1.0, mask)
         if self.relative and misfit is not None:
-            ratio = misfit().abs().clamp_min(1e-12) / kl.sum().abs().clamp_min(1e-6)
-            return Term(q, p, self.kl_weight * num_data * ratio, mask)
+            nll, kl = (distributed.in_step(total, "sum") for total in (size * misfit(), kl.sum(-1, keepdim=True)))
+            ratio = nll.abs().clamp_min(1e-12) / kl.abs().clamp_min(1e-6)
+            return Term(q, p, self.kl_weight * num_data / size * ratio, mask)
         return Term(q, p, self.kl_weight * num_data / size, mask)
 
     def weight_factor(self, weights: Iterable[Tensor]) -> Tensor | None:

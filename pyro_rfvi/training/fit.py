@@ -1,5 +1,7 @@
 """From a network and data to a calibrated model, in one call."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from ..data import Data
 from ..models import BNN, Ensemble
 from .prepare import choose_seed, prepare
+from .together import Together
 from .trainer import Callback, Trainer
 
 
@@ -47,16 +50,22 @@ def fit_ensemble(
     """`fit` several members on one validation split: a deep ensemble with method="map", or Multi R-FVI.
 
     Each member draws an untrained network's weights anew; a pretrained one's are kept. Only the mixture is
-    calibrated, since an average of calibrated members is underconfident.
+    calibrated, since an average of calibrated members is underconfident. Plain MLPs on a table train together, as
+    one batched network.
     """
     if members < 1:
         raise ValueError(f"members must be at least 1, got {members}.")
     seed = choose_seed(seed)
-    fitted = []
-    for member in range(members):
-        run = _prepare(network, train, calibrate, seed=seed, member=member, **options)
-        fitted.append(run.run(progress=progress, callback=callback).finish(calibrate=False))
-    ensemble = Ensemble(fitted)
+    runs: Iterator[Trainer] = (
+        _prepare(network, train, calibrate, seed=seed, member=member, **options) for member in range(members)
+    )
+    run = next(runs)
+    runs = chain([run], runs)  # prepared one by one, since each may hold its own copy of the data
+    if members > 1 and Together.accepts(run):
+        runs = iter(Together(list(runs)).run(progress=progress, callback=callback).runs)
+    else:
+        runs = (run.run(progress=progress, callback=callback) for run in runs)
+    ensemble = Ensemble(run.finish(calibrate=False) for run in runs)
     if calibrate:
         run.splits.calibrate(ensemble)
     return ensemble.eval()

@@ -102,7 +102,12 @@ def prepare(
         precision = hardware.choose_precision(precision, bnn)
         bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
         bnn.compiler = "inductor" if compile is True else compile or None
-        bnn.recipe = {"timm_name": timm_name, "precision": precision, "freeze_backbone": freeze_backbone}
+        bnn.recipe = {
+            "timm_name": timm_name,
+            "pretrained": pretrained,
+            "precision": precision,
+            "freeze_backbone": freeze_backbone,
+        }
 
         if batch_size is None:
             batch_size = data.batch_size or min(max(size // 16, 32), 128)

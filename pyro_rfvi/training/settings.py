@@ -87,5 +87,7 @@ def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tup
     AdamW's rate is 0.01 for tiny networks, and falls to 0.001 at two million weights.
     """
     size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
-    rate = 0.1 if optimizer == "sgd" else min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
+    rate = min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
+    if optimizer == "sgd":
+        rate = 0.1 if bnn.likelihood.is_discrete else 0.01
     return rate / 10 if pretrained else rate, rate / 10 if fits else rate

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import distributed, inputs
 from ..inputs import Inputs
 from ..models import BNN
+from ..models.stacked import StackedBNN
 from ..optim import FusedOptim
 from ..recorded import RecordedELBO, is_safe_to_record
 
@@ -59,6 +60,6 @@ class Stepper:
 
 def _is_small(bnn: BNN) -> bool:
     """Whether Python, rather than arithmetic, takes most of a step."""
-    is_plain = type(bnn) is BNN and bnn.autocast is None and bnn.compiler is None
+    is_plain = type(bnn) in (BNN, StackedBNN) and bnn.autocast is None and bnn.compiler is None
     trained = [parameter for parameter in bnn.parameters() if parameter.requires_grad]
-    return is_plain and all(p.ndim <= 2 for p in trained) and sum(p.numel() for p in trained) < 500_000
+    return is_plain and sum(p.numel() for p in trained) < 500_000

@@ -1,0 +1,101 @@
+"""Several small networks as one, with a leading member dimension E on every tensor, so that they step together."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..guides import MeanField, Point
+from ..inputs import Inputs
+from ..networks.cut import Backbone, Tap
+from .bnn import BNN
+
+Part = TypeVar("Part", bound=nn.Module)
+
+_ELEMENTWISE = (nn.Dropout, nn.ELU, nn.GELU, nn.Identity, nn.LeakyReLU, nn.ReLU, nn.Sigmoid, nn.SiLU, nn.Tanh)
+
+
+class StackedBNN(BNN):
+    """The sum of the members' ELBOs, through `BNN`'s own model and guide: f has the shape (E, B, Q).
+
+    The members' parameters become views of this model's, until `release`. Its sites lack a plate for the
+    members, so it runs with Pyro's validation off.
+    """
+
+    def __init__(self, members: Sequence[BNN]) -> None:
+        first = members[0]
+        layers = [stack(group) for group in zip(*map(_layers, members), strict=True)]
+        backbone = nn.Sequential(*(_StackedLinear(layer) if type(layer) is nn.Linear else layer for layer in layers))
+        likelihood = stack([member.likelihood for member in members], buffers=False)
+        super().__init__(backbone, first.num_features, likelihood, first.num_data)
+        self.posterior = stack([member.posterior for member in members])
+        self.members = tuple(members)
+
+    @staticmethod
+    def accepts(bnn: BNN) -> bool:
+        """Whether the network is a plain, trainable MLP in float32 or finer."""
+        layers = list(_layers(bnn))
+        linears = [layer for layer in layers if type(layer) is nn.Linear]
+        return (
+            type(bnn.posterior) in (Point, MeanField)
+            and not (bnn.weight_noise or bnn.autocast or bnn.compiler)
+            and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for layer in layers)
+            and len(set(linears)) == len(linears) > 0
+            and all(parameter.requires_grad for parameter in bnn.parameters())
+            and not any(part._forward_hooks or part._forward_pre_hooks for part in bnn.modules())
+        )
+
+    def follow_priors(self) -> None:
+        """Take on the priors that the members have now."""
+        self.priors = tuple(stack(group) for group in zip(*(member.priors for member in self.members), strict=True))
+        self.bayesian.fill_(bool(self.priors))
+
+    def release(self) -> None:
+        """Give the members' parameters memory of their own again."""
+        for member in self.members:
+            member.likelihood.flat = self.likelihood.flat
+            for parameter in member.parameters():
+                parameter.data = parameter.data.clone()
+
+    def _as_features(self, h: Any, x: Inputs) -> Tensor:
+        return h
+
+
+class _StackedLinear(nn.Module):
+    def __init__(self, stacked: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = stacked.weight, stacked.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.expand(self.weight.shape[0], -1, -1)
+        return x.bmm(self.weight.mT) if self.bias is None else self.bias.baddbmm(x, self.weight.mT)
+
+
+def stack(modules: Sequence[Part], buffers: bool = True) -> Part:
+    """A module like the first, with their tensors stacked. Vectors (D,) become (E, 1, D), to broadcast over rows."""
+    stacked = copy.deepcopy(modules[0])
+    for part, *sources in zip(stacked.modules(), *(module.modules() for module in modules), strict=True):
+        for name, _ in [*part.named_parameters(recurse=False), *(part.named_buffers(recurse=False) if buffers else ())]:
+            tensors = [getattr(source, name) for source in sources]
+            values = torch.stack([torch.atleast_2d(tensor.detach()) for tensor in tensors])
+            is_parameter = isinstance(tensors[0], nn.Parameter)
+            setattr(part, name, nn.Parameter(values) if is_parameter else values)
+            for tensor, view in zip(tensors if is_parameter else (), values, strict=False):
+                tensor.data = view.view_as(tensor)
+    return stacked
+
+
+def _layers(bnn: BNN) -> Iterator[nn.Module]:
+    """The backbone's layers in order, as far as `Sequential`s tell it."""
+
+    def flatten(module: nn.Module) -> Iterator[nn.Module]:
+        if type(module) is not nn.Sequential:
+            yield module
+            return
+        for layer in module:
+            yield from flatten(layer)
+
+    layers = list(flatten(bnn.backbone.network if isinstance(bnn.backbone, Backbone) else bnn.backbone))
+    yield from layers[:-1] if isinstance(layers[-1], Tap) else layers
