@@ -7,24 +7,27 @@ from unittest import mock
 
 import typer
 
-from pyro_rfvi import BNN, Recipe
-from pyro_rfvi.training.recipes import RECIPES
+from pyro_rfvi import BNN, Recipe, contexts, priors
 
 from . import fashion, running
 from .running import Budget, Experiment
 
-PUBLISHED = replace(fashion.PUBLISHED, width=8)
+PUBLISHED = replace(fashion.PUBLISHED, width=8, kl_weights=(0.01,))
 CPU = replace(PUBLISHED, train_size=5000, validation_size=500, test_size=3000, epochs=5, switch=0.6)
 SETUPS = {Budget.published: PUBLISHED, Budget.cpu: CPU}
 
 
 def with_context(experiment: Experiment, seed: int, joint: bool, late: bool) -> BNN:
     """An isotropic prior on corrupted inputs. In a `joint` batch, BatchNorm treats them as training inputs."""
-    name, build_priors = f"context-{joint=}-{late=}", RECIPES["tfvi-isotropic"].priors
-    with mock.patch("pyro_rfvi.models.bnn.TrainingRowsOnly", lambda *_: nullcontext()) if joint else nullcontext():
+
+    def train(weight: float) -> BNN:
+        name, prior = f"context-{weight}-{joint=}-{late=}", priors.IsotropicPrior(contexts.Corrupted(), weight)
         if late:
-            return experiment.phase_two(seed, name, build_priors)
-        return experiment.from_start(seed, Recipe(name, build_priors))
+            return experiment.phase_two(seed, name, lambda run: [prior])
+        return experiment.from_start(seed, Recipe(name, lambda run: [prior]))
+
+    with mock.patch("pyro_rfvi.models.bnn.TrainingRowsOnly", lambda *_: nullcontext()) if joint else nullcontext():
+        return running.best_on_validation(train, experiment.setup.kl_weights)
 
 
 METHODS: dict[str, running.Method] = {
