@@ -52,7 +52,7 @@ class Calibration(nn.Module):
     def reference(self) -> Reference | None:
         if not self.fresh:
             return None
-        tables = [self.get_buffer(name) for name in _TABLES]
+        tables = [getattr(self, name) for name in _TABLES]
         return Reference(FeatureDensity(*tables[:3]), *tables[3:])
 
     def fit(self, raw: Prediction, y: Tensor, features: Tensor, groups: Tensor) -> None:

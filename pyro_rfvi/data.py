@@ -30,12 +30,17 @@ class Batches:
     """One view of any data argument: batches (x, y) of tensors, as often as they are asked for.
 
     :param preprocess: turns a PIL image into a tensor.
-    :param batch_size: for data that is not batched yet; the default depends on an example's size.
+    :param batch_size: for data that is not batched yet; the default depends on an example's size, and `on_cpu`.
     :param classes: the model's class names. An ImageFolder's labels are matched to them by name.
     """
 
     def __init__(
-        self, data: Data, preprocess: Preprocess = None, batch_size: int | None = None, classes: list[str] | None = None
+        self,
+        data: Data,
+        preprocess: Preprocess = None,
+        batch_size: int | None = None,
+        classes: list[str] | None = None,
+        on_cpu: bool = True,
     ) -> None:
         if isinstance(data, Iterator):
             raise TypeError(
@@ -45,7 +50,7 @@ class Batches:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
         self.is_shard = isinstance(data, Shard) or isinstance(getattr(data, "sampler", None), DistributedSampler)
         self.data = data.data if isinstance(data, Shard) else data
-        self.preprocess, self.batch_size, self.classes = preprocess, batch_size, classes
+        self.preprocess, self.batch_size, self.classes, self.on_cpu = preprocess, batch_size, classes, on_cpu
         self.whole = in_memory(self.data)
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
@@ -97,7 +102,7 @@ class Batches:
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         if self.whole is not None:
             x, y = self.whole
-            size = self.batch_size or chunk_size(x)
+            size = self.batch_size or chunk_size(x, self.on_cpu)
             for start in range(0, inputs.count(x), size):
                 rows = slice(start, start + size)
                 yield inputs.take(x, rows), None if y is None else y[rows]
@@ -110,10 +115,14 @@ class Batches:
         yield from map(unpack, loader)
 
 
-def chunk_size(x: Inputs) -> int:
-    """Rows for one forward pass: many small examples, or few large ones. A token counts as its embedding."""
-    size = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else 256) for t in inputs.tensors(x))
-    return min(max(2**20 // max(size, 1), 64), 4096)
+def chunk_size(x: Inputs, on_cpu: bool) -> int:
+    """Rows for one forward pass. On a CPU, activations that outgrow the cache take three times as long."""
+
+    def cost(tensor: Tensor) -> int:  # a token grows into an embedding, and a pixel into channels
+        return tensor.shape[1:].numel() * (64 if not tensor.is_floating_point() else 8 if tensor.ndim > 2 else 1)
+
+    rows = min(max(2**20 // max(sum(map(cost, inputs.tensors(x))), 1), 32), 4096)
+    return rows if on_cpu else 8 * rows
 
 
 def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:

@@ -69,7 +69,7 @@ class RecordedELBO(TraceMeanField_ELBO):
             if not isinstance(prior.context, _TENSOR_CONTEXTS):
                 raise ValueError(f"{type(prior.context).__name__} cannot be recorded: use TraceMeanField_ELBO.")
         parameters: list[Tensor] = [parameter for parameter in self.bnn.parameters() if parameter.requires_grad]
-        results = []
+        results: list[Any] = []
 
         def step(x: Any, y: Tensor) -> Any:
             model_trace, guide_trace = self._get_trace(model, guide, (x, y), {})

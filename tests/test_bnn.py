@@ -144,3 +144,13 @@ def test_the_import_is_light():
     heavy = {"arviz", "matplotlib", "sklearn", "timm", "torchvision", "typer", "xarray"}
     code = f"import sys, pyro_rfvi; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "set()"
+
+
+def test_predictions_follow_any_change_to_the_scales():
+    bnn, (x, _) = small_bnn(), blobs()
+    bnn.set_priors(priors.IsotropicPrior())
+    bnn.predict(x)
+    bnn.posterior.raw_scale.data.fill_(0)
+    expected = np.log(2) ** 2 * (bnn.features(x).square().sum(1) + 1)
+    torch.testing.assert_close(bnn.predict(x).variance[0, :, 0], expected)
+    torch.testing.assert_close(bnn.double().predict(x).variance[0, :, 0], expected.double(), rtol=1e-5, atol=0)

@@ -257,3 +257,11 @@ def test_mistakes_are_named_before_training(change, message):
 def test_divergence_names_the_step():
     with pytest.raises(FloatingPointError, match=r"at step \d"):
         fit(networks.mlp(4, 1), curve(), lr=1e6, optimizer="sgd")
+
+
+def test_compile_changes_the_speed_only():
+    graphs = []
+    torch._dynamo.register_backend(lambda graph, _: graphs.append(graph) or graph.forward, name="counting")
+    network = networks.mlp(4, 3)
+    assert_same(fit(network, blobs(), compile="counting"), fit(network, blobs()))
+    assert len(graphs) == 1

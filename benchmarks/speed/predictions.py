@@ -33,14 +33,14 @@ def cached_features(stage: Stage) -> Iterator[Row]:
         for batch in (x, x[:1]):
             peers = _peers(head, batch, y[: len(batch)])
             contenders = [partial(run, batch) for run in (partial(_probabilities, bnn), *peers.values())]
-            ours, *theirs = medians(*contenders, seconds=stage.seconds(2))
+            ours, *theirs = medians(*contenders, seconds=stage.seconds(2), calls=5)
             best, name = min(zip(theirs, peers, strict=True))
             yield Row(f"`predict`, cached features, Q = {classes:,}, batch {len(batch)}", name, ours, best, "≤ 0.5")
 
 
 def entry_points(stage: Stage) -> Iterator[Row]:
     """Each reads the data once, so a plain forward pass over them is the least that it could take."""
-    for size in (100, 10_000)[: 1 if stage.quick else 2]:
+    for size in (100, 5000)[: 1 if stage.quick else 2]:
         x, y = torch.randn(size, 1, 28, 28, device=stage.device), torch.arange(size, device=stage.device) % 10
         network = rfvi.networks.small_cnn(10).to(stage.device, memory_format=torch.channels_last)
         bnn = subjects.in_phase_two(network, x[:128], y[:128]).eval()

@@ -37,18 +37,10 @@ def small(stage: Stage) -> Iterator[Row]:
         _step(subjects.fused_svi(bnn, RecordedELBO(bnn)), x, y),
         _step(subjects.fused_svi(bnn), x, y),
     ]
-    # In runs of 20, as in a real loop: single turns would leave each contender a cold cache.
-    theirs, recorded, traced = (
-        t / 20 for t in medians(*[partial(_repeat, s) for s in steps], seconds=stage.seconds(6))
-    )
+    theirs, recorded, traced = medians(*steps, seconds=stage.seconds(6), calls=20)
     yield Row("Step, 1 x 50 MLP, `RecordedELBO`", "plain step of the same objective", recorded, theirs, "≤ 1.5")
     yield Row("Step, 1 x 50 MLP, `TraceMeanField_ELBO`", "plain step of the same objective", traced, theirs, "≤ 1.5")
 
 
 def _step(svi: SVI, x: Any, y: Any, validate: bool = False) -> Callable[[], float]:
     return pyro.validation_enabled(validate)(partial(svi.step, x, y))
-
-
-def _repeat(step: Callable[[], float]) -> None:
-    for _ in range(20):
-        step()

@@ -45,8 +45,13 @@ class Row(NamedTuple):
         return f"| {self.what} | {self.against} | {times} | {self.ours / self.theirs:.2f} | {self.target} |"
 
 
-def medians(*contenders: Callable[[], Any], seconds: float, rounds: int = 3, warm_up: int = 1) -> list[float]:
-    """Each contender's median time, taking turns for at least `rounds` rounds and about `seconds` in all."""
+def medians(
+    *contenders: Callable[[], Any], seconds: float, rounds: int = 3, warm_up: int = 1, calls: int = 1
+) -> list[float]:
+    """Each contender's median time, taking turns for at least `rounds` rounds and about `seconds` in all.
+
+    A turn is `calls` calls in a row, as in a real loop: a short call alone would find the caches cold.
+    """
     for contender in contenders * warm_up:
         contender()
     times: list[list[float]] = [[] for _ in contenders]
@@ -55,8 +60,9 @@ def medians(*contenders: Callable[[], Any], seconds: float, rounds: int = 3, war
         turns = list(zip(contenders, times, strict=True))
         for contender, record in turns[::-1] if len(times[0]) % 2 else turns:
             before = _now()
-            contender()
-            record.append(_now() - before)
+            for _ in range(calls):
+                contender()
+            record.append((_now() - before) / calls)
     return [statistics.median(record) for record in times]
 
 

@@ -58,7 +58,7 @@ class Adversarial(Context):
             z = h.add(step, alpha=self.low)
         else:
             z = h.addcmul(step, torch.empty_like(h[..., :1]).uniform_(self.low, self.high))
-        low, high = (distributed.in_step(end, op) for end, op in [(h.amin(-2, True), "min"), (h.amax(-2, True), "max")])
+        low, high = distributed.in_step(h.amin(-2, True), "min"), distributed.in_step(h.amax(-2, True), "max")
         return Points(z.clamp_(low, high), None, batch.num_outputs)
 
     def _direction(self, h: Tensor) -> Tensor:

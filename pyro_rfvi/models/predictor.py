@@ -43,7 +43,7 @@ class Predictor(nn.Module):
 
     def batches(self, data: Data, batch_size: int | None = None) -> Batches:
         """Any data argument as batches of tensors for this model."""
-        return Batches(data, self.preprocessing, batch_size, self.class_names)
+        return Batches(data, self.preprocessing, batch_size, self.class_names, self.calibration.scale.is_cpu)
 
     @torch.no_grad()
     def calibrate(self, data: Data, *, familiar: Data | None = None) -> Self:
