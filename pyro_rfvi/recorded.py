@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro.infer import TraceMeanField_ELBO
@@ -16,7 +17,7 @@ from .models import BNN
 from .models.parameters import register_parameters
 
 _TENSOR_CONTEXTS = (Adversarial, Batch, Box, Noise)
-_SETTINGS = frozenset((bool, int, float, str, tuple))
+_SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, Tensor, *np.sctypeDict.values()))
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
 _STOCK = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten")
 
@@ -25,7 +26,7 @@ class RecordedELBO(TraceMeanField_ELBO):
     """`TraceMeanField_ELBO` that records the tensor operations of one step, and then repeats only those.
 
     The losses and gradients are the same, with fresh noise at each step. A new shape of batch, a new prior, or a
-    change to any module's weights, mode or numeric attributes makes a new recording, which takes about 0.2 s.
+    change to any module's weights, mode or public attributes makes a new recording, which takes about 0.2 s.
 
     Python code runs only while recording. So the network and the priors must not branch on data, which raises,
     nor on Python's own random numbers or other outside state, which cannot be seen. `fit` uses this ELBO for
@@ -43,7 +44,7 @@ class RecordedELBO(TraceMeanField_ELBO):
         self._recordings: dict[Any, tuple[Callable[..., Any], list[Tensor]]] = {}
 
     def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], x: Any, y: Any) -> float:
-        x, y = inputs.apply(inputs.as_tensor, x), inputs.as_tensor(y)
+        x, y = inputs.apply(inputs.as_tensor, x), inputs.as_tensor(y).detach()  # y may be x itself
         state = [model, guide, *_state_of([self.bnn, *self.bnn.priors])]
         if state != self._state:
             self._state, self._recordings = state, {}
@@ -108,7 +109,11 @@ def _state_of(modules: list[Any]) -> list[Any]:
     for module in modules:  # the list grows as it is read
         attributes = module.__dict__
         modules += [child for child in attributes["_modules"].values() if child is not None]
-        state += [value for value in attributes.values() if type(value) in _SETTINGS]
+        state += [
+            id(value) if type(value) is Tensor else value
+            for name, value in attributes.items()
+            if type(value) in _SETTINGS and name[0] != "_"  # private ones may be caches
+        ]
         state += [(id(p), p.requires_grad, p.dtype) for p in attributes["_parameters"].values() if p is not None]
         state += map(id, attributes["_buffers"].values())
     return state + modules
