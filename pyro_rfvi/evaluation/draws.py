@@ -60,12 +60,12 @@ def function_draws(
 
 
 def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Points]:
-    """One backbone pass over the batches. Their inputs are kept only if `prior` needs them."""
+    """One backbone pass over the batches. Their inputs are kept only if `prior` may read them."""
     if not isinstance(bnn, BNN):
         raise TypeError(f"Draws need a BNN, got {type(bnn).__name__}; of an ensemble, pass one of its members.")
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
-    keep, width = prior is not None and prior.needs_inputs, bnn.likelihood.num_functions
+    keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
     return [Points(bnn.features(x), bnn.as_inputs(x) if keep else None, width) for x in batches]
 
 
