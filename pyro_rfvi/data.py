@@ -141,7 +141,7 @@ def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:
 def is_dataset(data: Data) -> bool:
     """Whether the items are single examples, rather than batches."""
     if isinstance(data, list | tuple):
-        return bool(data) and is_image(data[0])
+        return bool(data) and (is_image(data[0]) or _is_example(data[0]))
     return isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))
 
 
@@ -189,6 +189,13 @@ def collate(examples: list[Any], preprocess: Preprocess) -> Any:
         return preprocess(item)
 
     return default_collate([convert(example) for example in examples])
+
+
+def _is_example(item: Any) -> bool:
+    """Whether the item is a pair (x, y) whose y is a single number, which no batch's is."""
+    if not (isinstance(item, tuple) and len(item) == 2):
+        return False
+    return isinstance(item[1], int | float) or getattr(item[1], "ndim", None) == 0
 
 
 def _is_array(data: Data) -> bool:

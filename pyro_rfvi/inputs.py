@@ -1,6 +1,7 @@
 """A batch of inputs: one tensor, or a mapping of tensors that share their first dimension."""
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,8 +17,15 @@ def as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values
     array = np.array(values, order="C")
+    if array.dtype == object and all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
+        array = np.array(array.tolist())  # a data frame that mixes booleans with numbers, or has nullable columns
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.int64)  # torch can do little with these
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"Expected numbers, got {type(values).__name__} of dtype {array.dtype}; encode them first.")
+        raise TypeError(
+            f"Expected numbers, got {type(values).__name__} of dtype {array.dtype}; encode them first, "
+            "and fill in any that are missing."
+        )
     return torch.from_numpy(array)
 
 

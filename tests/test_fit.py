@@ -1,6 +1,8 @@
 import copy
+import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -11,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks, priors
-from pyro_rfvi.training import prepare, start
+from pyro_rfvi.training import frozen, prepare, start
 from pyro_rfvi.training.recipes import RECIPES
 from pyro_rfvi.training.splits import covering_sample, stratified_split
 
-from .toys import blobs, curve
+from .toys import blobs, curve, small_bnn, train
 
 QUIET = {"seed": 0, "progress": False, "device": "cpu"}
 
@@ -85,8 +87,41 @@ def test_every_form_of_data_gives_the_same_model():
     network, (x, y) = networks.mlp(4, 3), blobs()
     expected, dataset = fit(network, (x, y), method="map"), Listed(zip(x, y.tolist(), strict=True))
     forms = [(x.double().numpy(), y.int().numpy()), (x, y[:, None]), TensorDataset(x, y), dataset]
+    forms += [dataset.examples, (x, y.numpy().astype(np.uint16)), (x, y.byte())]
+    forms += [(pd.DataFrame(x.numpy()).astype("Float64"), pd.Series(y.numpy()).astype("Int64"))]
     for form in [*forms, DataLoader(dataset, 32, shuffle=True), DataLoader(TensorDataset(x, y), 32)]:
         torch.testing.assert_close(fit(network, form, method="map").predict(x).probs, expected.predict(x).probs)
+
+
+def test_a_data_frame_may_mix_booleans_with_numbers():
+    network, (x, y) = networks.mlp(4, 3), blobs()
+    frame, x[:, 0] = pd.DataFrame(x.numpy().copy()), x[:, 0] > 0
+    frame[0] = frame[0] > 0
+    assert_same(fit(network, (frame, y)), fit(network, (x, y)))
+    with pytest.raises(TypeError, match="encode"):
+        fit(network, (frame.astype({0: str}), y))
+
+
+def test_targets_may_come_from_a_teacher_with_gradients():
+    network, x = networks.mlp(4, 1), curve()[0]
+    y = networks.mlp(4, 1)(x)
+    assert_same(fit(network, (x, y)), fit(network, (x, y.detach())))
+
+
+def test_settings_may_be_numpy_numbers():
+    options = {"epochs": np.int64(5), "batch_size": np.int64(24), "validation": np.float32(0.25)}
+    bnn = fit(networks.mlp(4, 3), blobs(), **options)
+    assert (bnn.num_data, len(bnn.history), type(bnn.recipe["epochs"])) == (72, 5, int)
+
+
+def test_a_long_stream_is_sampled_for_snapshots_and_novelty():
+    x, y = blobs(6000)
+    order = y.argsort()
+    stream = list(zip(x[order].split(500), y[order].split(500), strict=True))
+    sample = prepare(networks.mlp(4, 3), stream, validation=blobs(seed=1), seed=0).splits.sample
+    assert torch.cat([labels for _, labels in sample.data]).bincount().tolist() == [342] * 3
+    bnn = fit(networks.mlp(4, 3), list(zip(x.split(500), y.split(500), strict=True)), validation=blobs(seed=1))
+    assert rfvi.evaluate(bnn, (x, y))["accuracy"] > 0.9
 
 
 def test_a_loaders_sampler_is_respected():
@@ -146,6 +181,96 @@ def test_a_frozen_backbone_keeps_its_weights_statistics_and_skill(method):
     assert bnn.predict(x).is_novel(0.1).float().mean() < 0.3
 
 
+def test_a_trained_last_layer_keeps_its_accuracy_on_few_examples():
+    centres, y = 0.3 * torch.randn(20, 64), torch.arange(5000) % 20
+    h, linear = centres[y] + torch.randn(5000, 64), nn.Linear(64, 20)
+    linear.load_state_dict({"weight": centres, "bias": -centres.square().sum(1) / 2})  # the best there is
+    bnn = fit(linear, (h[:60], y[:60]), freeze_backbone=True, epochs=300, batch_size=27)
+    assert rfvi.evaluate(bnn, (h, y))["accuracy"] > (linear(h).argmax(1) == y).float().mean() - 0.005
+
+
+def test_only_a_last_layer_that_knows_something_is_held_back():
+    h, linear = torch.randn(200, 64), nn.Linear(64, 2)
+    rare, noisy = (h[:, 0] > 1.5).long(), (h[:, 0] + torch.randn(200) > 0).long()
+    linear.bias.data, linear.weight.data[1, 1] = torch.tensor([1.5, -1.5]), 0.2  # it favours the common class
+    assert prepare(linear, (h, rare), freeze_backbone=True).settings.damping == 1
+    linear.bias.data, linear.weight.data[1, 0] = torch.zeros(2), 10  # overconfident
+    assert prepare(linear, (h, noisy), freeze_backbone=True).settings.damping < 0.5
+    lucky = nn.Linear(4, 3)
+    lucky.weight.data = 0.45 * torch.eye(3, 4)
+    assert prepare(lucky, (5 * torch.eye(4)[blobs()[1]], blobs()[1]), freeze_backbone=True).settings.damping == 1
+
+
+def test_a_model_on_cached_features_stays_on_its_device():
+    bnn = small_bnn(likelihoods.Gaussian()).to("meta")
+    twin = frozen.last_layer_of(bnn)
+    assert twin.likelihood is bnn.likelihood
+    assert all(tensor.is_meta for tensor in [*twin.parameters(), *twin.buffers()])
+
+
+def test_a_backbone_without_weights_still_learns_its_statistics():
+    x, y = blobs(400)
+    data = (100 * x + 5000, y)
+    bnn = fit(nn.Sequential(nn.BatchNorm1d(4, affine=False, momentum=0.5), nn.Linear(4, 3)), data, lr=0.1)
+    assert rfvi.evaluate(bnn, data)["accuracy"] > 0.9
+
+
+def test_frozen_layers_keep_their_statistics_and_thaw_at_the_backbones_rate():
+    network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    network[:2].requires_grad_(False)
+    run = prepare(network.eval(), blobs(), epochs=6, lr=1e-3, seed=0, device="cpu").run(until=2)
+    layers = run.whole.backbone.network
+    assert_same(layers[:2], network[:2])
+    assert layers[3].running_mean.any()
+    layers.requires_grad_(True)
+    run.run(until=3)
+    assert 0 < (layers[0].weight - network[0].weight).abs().max() < 3 * 1e-3  # three steps of Adam
+
+
+@pytest.mark.parametrize(
+    "change", [lambda bnn: bnn.requires_grad_(True), lambda bnn: bnn.set_priors(priors.IsotropicPrior())]
+)
+def test_a_change_that_cached_features_would_ignore_is_refused(change):
+    with pytest.raises(ValueError, match="cached features"):
+        fit(networks.mlp(4, 3), blobs(), freeze_backbone=True, callback=lambda bnn, row: change(bnn))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_fitted_ensemble_predicts_alike_and_trains_alone(duplicate):
+    x, y = blobs()
+    ensemble = rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), members=2, epochs=6, **QUIET)
+    twin, expected = duplicate(ensemble), ensemble.predict(x).novelty
+    assert torch.equal(twin.predict(x).novelty, expected)
+    train(twin.members[0].train(), x, y, steps=2)
+    assert not torch.equal(twin.members[0].posterior.loc, ensemble.members[0].posterior.loc)
+    assert not twin.calibration.fresh
+    assert torch.equal(ensemble.predict(x).novelty, expected)
+
+
+def test_an_ensemble_leaves_the_callers_random_numbers_alone():
+    network, dataset = networks.mlp(4, 3), Listed(zip(*blobs(), strict=True))
+    state = torch.get_rng_state()
+    rfvi.fit_ensemble(network, dataset, members=1, epochs=2, **QUIET)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_recurrent_and_attention_weights_are_drawn_anew():
+    bnn = small_bnn()
+    bnn.backbone = nn.ModuleList([nn.LSTM(8, 8), nn.MultiheadAttention(8, 2), nn.Embedding(9, 8)])
+    before = copy.deepcopy(bnn.backbone.state_dict())
+    start.reinitialize(bnn)
+    changed = {name for name, value in bnn.backbone.state_dict().items() if not torch.equal(value, before[name])}
+    assert changed == {"0.weight_ih_l0", "0.weight_hh_l0", "1.in_proj_weight", "1.out_proj.weight"}
+
+
+def test_the_wrong_kind_of_network_or_input_is_named():
+    x, y = blobs()
+    with pytest.raises(TypeError, match="run SVI"):
+        fit(small_bnn(), (x, y))
+    with pytest.raises(RuntimeError, match="convert integers to floats"):
+        fit(networks.mlp(4, 3), (x.long(), y))
+
+
 def test_a_network_that_needs_the_usual_memory_layout():
     class Viewing(nn.Module):
         def __init__(self):
@@ -198,6 +323,9 @@ def test_a_timm_name_on_an_image_folder(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="teal"):
         rfvi.evaluate(bnn, ImageFolder(tmp_path / "other"))
     assert len(bnn.predict(ImageFolder(tmp_path / "other"))) == 8
+    folder = ImageFolder(tmp_path / "train")
+    folder.samples = folder.samples[8:]
+    assert prepare("test_resnet", DataLoader(folder, 7)).splits.train.targets.unique().tolist() == [1, 2]
 
 
 def test_ensemble_members_differ_and_are_averaged():

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pyro
 import pytest
 import torch
@@ -34,7 +35,10 @@ def eventful_run(bnn, elbo, x, y, fused):
     train()
     bnn.set_priors(priors.IsotropicPrior(contexts.Box()), priors.WeightPrior())
     train()
-    bnn.priors[0].kl_weight = 0.5
+    bnn.priors[0].kl_weight = np.float64(0.2)
+    train()
+    bnn.priors[0].kl_weight = np.float64(0.5)
+    train()
     bnn.calibrate((x, y))
     train()
     assert bnn.predict(x).reference is None
@@ -98,3 +102,15 @@ def test_fit_gives_the_same_model_with_it(monkeypatch):
     monkeypatch.setattr(RecordedELBO, "_record", lambda *args: recordings.append(1) or record(*args))
     torch.testing.assert_close(rfvi.fit(network, blobs(), **options).state_dict(), expected.state_dict())
     assert len(recordings) == 2
+
+
+def test_a_hook_that_a_callback_adds_runs_at_every_step(monkeypatch):
+    monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 0)
+    modes = []
+
+    def watch(bnn, row):
+        if row["epoch"] == 1:
+            bnn.backbone.register_forward_hook(lambda module, args, output: modes.append(module.training))
+
+    rfvi.fit(networks.mlp(4, 3), blobs(), method="map", epochs=3, seed=0, progress=False, device="cpu", callback=watch)
+    assert sum(modes) == 2 * 3

@@ -52,3 +52,20 @@ def test_other_ensembles_train_one_by_one(layer, options):
     ensemble = rfvi.fit_ensemble(network, blobs(), members=2, epochs=15, seed=0, progress=False, **options)
     assert rfvi.evaluate(ensemble, blobs(seed=1), samples=3)["accuracy"] > 0.75
     assert not torch.equal(*(member.posterior.loc for member in ensemble.members))
+
+
+def test_a_likelihood_of_ones_own_trains_one_by_one():
+    class Own(likelihoods.Gaussian):
+        pass
+
+    assert not Together.accepts(prepare(networks.mlp(4, 1), curve(), likelihood=Own()))
+
+
+def test_a_callbacks_calibration_expires_with_the_next_steps():
+    def calibrate_once(bnn, row):
+        if row["epoch"] == 1:
+            bnn.calibrate(blobs(seed=1))
+
+    options = {"members": 2, "epochs": 3, "seed": 0, "progress": False, "callback": calibrate_once}
+    ensemble = rfvi.fit_ensemble(networks.mlp(4, 3), blobs(), **options)
+    assert not any(member.calibration.fresh for member in ensemble.members)

@@ -40,6 +40,7 @@ class StackedBNN(BNN):
         linears = [layer for layer in layers if type(layer) is nn.Linear]
         return (
             type(bnn.posterior) in (Point, MeanField)
+            and type(bnn.likelihood).__module__.startswith("pyro_rfvi.")  # others may not broadcast over members
             and not (bnn.weight_noise or bnn.autocast or bnn.compiler)
             and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for layer in layers)
             and len(set(linears)) == len(linears) > 0

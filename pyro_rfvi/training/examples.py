@@ -33,6 +33,10 @@ class Examples(ABC):
     @abstractmethod
     def subset(self, rows: Tensor) -> Self: ...
 
+    def sample(self, rows: Tensor) -> Self:
+        """These rows, or as many others if the order cannot be chosen. They are read, and never trained on."""
+        return self.subset(rows)
+
     @abstractmethod
     def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
         """The examples in each batch of row numbers."""
@@ -105,7 +109,9 @@ class Tensors(Examples):
         batches = list(batches)
         order = torch.cat(batches)
         sizes = [len(rows) for rows in batches]
-        for rows, y in zip(order.to(device).split(sizes), self.targets[order].to(device).split(sizes), strict=True):
+        narrow = device.type == "mps" and self.targets.dtype == torch.float64  # which that device lacks
+        targets = self.targets[order].to(device, torch.float32 if narrow else None)
+        for rows, y in zip(order.to(device).split(sizes), targets.split(sizes), strict=True):
             yield inputs.apply(partial(torch.index_select, dim=0, index=rows), self.x), y
 
 
@@ -148,6 +154,10 @@ class Stream(Examples):
             "or validation=0 with calibrate=False."
         )
 
+    def sample(self, rows: Tensor) -> Self:
+        chosen = torch.zeros(len(self), dtype=torch.bool, device="cpu").index_fill_(0, rows, True)
+        return replace(self, targets=self.targets[rows], batches=datasets.Batches(_Sieve(self.batches, chosen)))
+
     def num_batches(self, batch_size: int) -> int:
         return self.length
 
@@ -155,11 +165,26 @@ class Stream(Examples):
         return self.batches
 
 
+@dataclass(frozen=True)
+class _Sieve:
+    """The rows of a stream at the places where `chosen` is true."""
+
+    batches: datasets.Batches
+    chosen: Tensor
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        start = 0
+        for x, y in self.batches:
+            rows = self.chosen[start : start + len(y)].nonzero().squeeze(1)
+            start += len(y)
+            yield inputs.take(x, rows), y[rows]
+
+
 def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size: int | None = None) -> Examples:
     """Any data argument as `Examples`."""
     batches = datasets.Batches(data, preprocess, batch_size)
     if batches.whole is not None:
-        targets = batches.targets()
+        targets = batches.targets().detach()
         _check_finite(batches)
         return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]))
     if isinstance(data, torch_data.DataLoader) and _reads_every_row_once(data):
@@ -174,12 +199,15 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
             examples = replace(read(data.dataset), batch_size=size)
             return examples if rows is None else examples.subset(rows)
         names = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn", "multiprocessing_context")
-        return _rows(data.dataset, rows, size, {name: getattr(data, name) for name in names})
+        options = {name: getattr(data, name) for name in names}
+        if data.collate_fn is torch_data.default_collate:
+            options["collate_fn"] = partial(datasets.collate, preprocess=preprocess)
+        return _rows(data.dataset, rows, size, options)
     if datasets.is_dataset(data) and not isinstance(data, torch_data.IterableDataset):
         return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
     if distributed.world_size() > 1:
         raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
-    labels = [y.cpu() for _, y in batches]
+    labels = [y.detach().cpu() for _, y in batches]
     return Stream(torch.cat(labels), len(labels[0]), batches, len(labels))
 
 
@@ -215,5 +243,6 @@ def _listed_targets(dataset: Any) -> Tensor | None:
         targets = _listed_targets(dataset.dataset)
         return None if targets is None else targets[torch.as_tensor(dataset.indices, device="cpu")]
     if type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None:
-        return inputs.as_tensor(dataset.targets) if hasattr(dataset, "targets") else None
+        is_current = len(getattr(dataset, "targets", ())) == len(dataset)  # people filter `samples` and leave these
+        return inputs.as_tensor(dataset.targets) if is_current else None
     return None

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..data import Data
 from ..models import BNN, Ensemble
+from ..modes import seeded
 from .prepare import choose_seed, prepare
 from .together import Together
 from .trainer import Callback, Trainer
@@ -67,7 +68,8 @@ def fit_ensemble(
         runs = (run.run(progress=progress, callback=callback) for run in runs)
     ensemble = Ensemble(run.finish(calibrate=False) for run in runs)
     if calibrate:
-        run.splits.calibrate(ensemble)
+        with seeded(seed, ensemble.calibration.scale.device):  # a Dataset may draw random numbers
+            run.splits.calibrate(ensemble)
     return ensemble.eval()
 
 

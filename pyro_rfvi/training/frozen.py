@@ -2,15 +2,35 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
 
+from ..likelihoods import Gaussian
 from ..models import BNN
 from .examples import Examples, Tensors
 
 
+def is_frozen(bnn: BNN) -> bool:
+    """Whether training leaves the backbone alone. One without weights may still have dropout or statistics."""
+    weights = list(bnn.backbone.parameters())
+    if weights or bnn.recipe.get("freeze_backbone"):
+        return not any(weight.requires_grad for weight in weights)
+    return not any(isinstance(layer, _NormBase | _DropoutNd) for layer in bnn.backbone.modules())
+
+
+def hold_frozen_statistics(network: nn.Module) -> None:
+    """Put each BatchNorm layer whose weights are frozen in eval mode, so that all of it stays as it is."""
+    for layer in network.modules():
+        if isinstance(layer, _NormBase) and layer.affine and not any(p.requires_grad for p in layer.parameters()):
+            layer.eval()
+
+
 def last_layer_of(bnn: BNN) -> BNN:
     """A model whose inputs are `bnn`'s features, and which shares everything else with it."""
-    twin = BNN(nn.Identity(), bnn.num_features, bnn.likelihood, bnn.num_data, weight_noise=bnn.weight_noise)
-    twin.posterior, twin.calibration, twin.bayesian = bnn.posterior, bnn.calibration, bnn.bayesian
+    # The real likelihood joins afterwards, since the constructor would move it to the default device.
+    twin = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
+    for name in ("likelihood", "posterior", "calibration", "bayesian"):
+        setattr(twin, name, getattr(bnn, name))
     return twin
 
 

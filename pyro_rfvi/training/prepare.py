@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,12 +13,12 @@ from .. import distributed, inputs
 from ..data import Data, class_names
 from ..inputs import Inputs
 from ..likelihoods import Categorical, Likelihood
-from ..models import BNN
+from ..models import BNN, Predictor
 from ..modes import seeded
 from ..networks import cut_head, from_timm
 from . import examples, hardware, start
 from .recipes import Recipe, resolve
-from .settings import Settings, default_epochs, default_rates
+from .settings import Settings, default_damping, default_epochs, default_rates
 from .splits import Splits
 from .trainer import Trainer
 
@@ -55,7 +56,8 @@ def prepare(
     :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights.
     :param accumulate: send each batch through the network in this many parts, to save memory.
     :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
-    :param freeze_backbone: train the last layer only, with BatchNorm frozen too.
+    :param freeze_backbone: train the last layer only, with BatchNorm frozen too. A last layer that predicts
+        the data well already moves the less the fewer they are, unless `lr` is given.
     :param device: by default a GPU if there is one.
     :param precision: the backbone's in training steps: "auto", "float32" or "bfloat16".
     :param compile: run the backbone's training steps through `torch.compile`; a string names the backend.
@@ -70,18 +72,25 @@ def prepare(
             timm_name, (network, preprocessing) = network, from_timm(network, num_outputs=1)
         if not isinstance(network, nn.Module):
             raise TypeError(f"network must be a torch.nn.Module or a timm model's name, got {type(network).__name__}.")
+        if isinstance(network, Predictor):
+            raise TypeError(
+                f"network must be a plain torch.nn.Module, got a {type(network).__name__}: "
+                "to train that further, run SVI on its model and guide."
+            )
         data, names = examples.read(train, preprocessing, batch_size), class_names(train)
         if not all(
             torch.equal(data.targets.nan_to_num(), other.nan_to_num()) for other in distributed.gather(data.targets)
         ):
             raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
         x, y = data.first_batch()
-        backbone, linear = cut_head(network, x)
+        backbone, linear = _cut_head(network, x)
         if timm_name is not None:
             linear = nn.Linear(linear.in_features, _outputs_needed(data.targets, names, likelihood))
         likelihood = _choose_likelihood(likelihood, class_weight, data.targets, linear.out_features)
         recipe = resolve(method, likelihood)
-        if not (validation is None or isinstance(validation, int | float)):
+        if isinstance(validation, int | float | np.number):
+            validation = float(validation)
+        elif validation is not None:
             validation = examples.read(validation, preprocessing)
         splits = Splits.of(data, validation, likelihood, seed)
 
@@ -92,7 +101,8 @@ def prepare(
         bnn.preprocessing, bnn.class_names = preprocessing, names
         bnn.to(hardware.choose_device(device, linear.weight.dtype))
         distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
-        fits = start.adopt_targets(bnn, splits.train.targets, x, y)
+        h = bnn.features(x)
+        fits = start.adopt_targets(bnn, splits.train.targets, h, y)
         pretrained = fits or timm_name is not None or start.looks_pretrained(bnn.backbone)
         if freeze_backbone:
             bnn.backbone.requires_grad_(False)
@@ -116,7 +126,9 @@ def prepare(
         rates = default_rates(bnn, optimizer, pretrained, fits) if lr is None else (lr, lr)
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
-        settings = Settings(epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate)
+        is_add_on = freeze_backbone and lr is None and start.is_trained(linear, bnn, h, y)
+        damping = default_damping(bnn, rates[1]) if is_add_on else 1.0
+        settings = Settings(epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping)
         return Trainer(bnn, recipe, settings, splits, run_seed, augment)
 
 
@@ -124,6 +136,17 @@ def choose_seed(seed: int | None) -> int:
     """The run's seed, which all processes share."""
     distributed.join()
     return distributed.gather(int(torch.randint(2**31, (), device="cpu")) if seed is None else int(seed))[0]
+
+
+def _cut_head(network: nn.Module, x: Inputs) -> tuple[nn.Module, nn.Linear]:
+    try:
+        return cut_head(network, x)
+    except RuntimeError as error:
+        error.add_note(
+            f"The network was given inputs of {inputs.describe(inputs.take(x, slice(2)))}. Check their shape, and "
+            "convert integers to floats unless they are tokens."
+        )
+        raise
 
 
 def _outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | None) -> int:

@@ -1,6 +1,7 @@
 """The optimiser and its schedule, which run unbroken through both phases."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ class Settings:
     :param accumulate: the number of parts in which a batch goes through the network, to save memory.
     :param lr: for the backbone; `head_lr` is for the last layer's mean.
     :param optimizer: "sgd" has momentum 0.9, as in the papers.
+    :param damping: multiplies `head_lr` for the mean alone, and not for the scales.
     """
 
     epochs: int
@@ -29,11 +31,13 @@ class Settings:
     optimizer: Literal["adamw", "sgd"] = "adamw"
     clip_norm: float | None = None
     accumulate: int = 1
+    damping: float = 1.0
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate"):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+            if not isinstance(getattr(self, name), numbers.Integral) or getattr(self, name) < 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, got {getattr(self, name)!r}.")
+            object.__setattr__(self, name, int(getattr(self, name)))
         if not (self.lr > 0 and self.weight_decay >= 0):
             raise ValueError(
                 f"lr must be positive and weight_decay not negative, got {self.lr} and {self.weight_decay}."
@@ -42,13 +46,13 @@ class Settings:
             raise ValueError(f'optimizer must be "adamw" or "sgd", got {self.optimizer!r}.')
 
     def build_optimizer(self, bnn: BNN, num_steps: int) -> FusedOptim:
-        weights = [parameter for parameter in bnn.backbone.parameters() if parameter.requires_grad]
+        weights = list(bnn.backbone.parameters())  # the frozen ones too, in case a callback thaws them
         known = {*weights, bnn.posterior.loc}
         scales = [parameter for parameter in bnn.parameters() if parameter.requires_grad and parameter not in known]
         is_adam = self.optimizer == "adamw"
         groups: list[dict[str, Any]] = [
             {"params": weights},
-            {"params": [bnn.posterior.loc], "lr": self.head_lr},
+            {"params": [bnn.posterior.loc], "lr": self.head_lr * self.damping},
             # These are logarithms of scales: they have further to go than weights, and 0 is no natural value.
             {"params": scales, "lr": self.head_lr * (10 if is_adam else 1), "weight_decay": 0.0},
         ]
@@ -79,6 +83,16 @@ class WarmCosine:
 def default_epochs(size: int, batch_size: int, fine_tuning: bool) -> int:
     epochs, steps = (10, 300) if fine_tuning else (20, 1500)
     return max(epochs, math.ceil(steps / math.ceil(size / max(batch_size, 1))))
+
+
+def default_damping(bnn: BNN, head_lr: float) -> float:
+    """What slows a trained last layer, so that few data cannot undo what it knows.
+
+    A step is at most 0.5% of a typical weight, times these data's share if it had seen ten examples a weight.
+    """
+    loc = bnn.posterior.loc.detach()
+    typical = loc[:, :-1].square().mean().sqrt().item()
+    return min(0.005 * typical / head_lr, 1.0) * bnn.num_data / (bnn.num_data + 10 * loc.numel())
 
 
 def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..likelihoods import Likelihood
 from ..models import Predictor
-from .examples import Examples, Stream
+from .examples import Examples
 
 MAX_VALIDATION = 5000
 
@@ -20,7 +20,7 @@ class Splits:
 
     train: Examples
     validation: Examples | None
-    sample_rows: Tensor | None
+    sample_rows: Tensor
 
     @classmethod
     def of(cls, data: Examples, validation: Examples | float | None, likelihood: Likelihood, seed: int) -> "Splits":
@@ -36,14 +36,12 @@ class Splits:
             size = min(len(data) // 10, MAX_VALIDATION) if validation is None else round(validation * len(data))
             kept, held = stratified_split(groups, max(size, 2), generator)
             data, held_out, groups = data.subset(kept), data.subset(held) if len(held) else None, groups[kept]
-        if isinstance(data, Stream):
-            return cls(data, held_out, None)
         size = min(max(len(data) // 8, 1024), 4096)
         return cls(data, held_out, covering_sample(groups, size, generator))
 
     @cached_property
     def sample(self) -> Examples:
-        return self.train if self.sample_rows is None else self.train.subset(self.sample_rows)
+        return self.train.sample(self.sample_rows)
 
     def map(self, function: Callable[[Examples], Examples]) -> "Splits":
         validation = None if self.validation is None else function(self.validation)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from ..inputs import Inputs
 from ..likelihoods import Categorical, Gaussian, Likelihood
 from ..models import BNN
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
 def infer_likelihood(y: Tensor, num_outputs: int) -> Likelihood:
@@ -31,13 +31,13 @@ def balanced_weights(y: Tensor, num_classes: int) -> Tensor:
 
 
 @torch.no_grad()
-def adopt_targets(bnn: BNN, targets: Tensor, x: Inputs, y: Tensor) -> bool:
-    """Standardise a regression's targets, and say whether the network predicts the batch (x, y) well already.
+def adopt_targets(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> bool:
+    """Standardise a regression's targets, and say whether the network predicts y from features h well already.
 
     If it does, its last layer is converted to the new units, so that it goes on doing so.
     """
     likelihood, loc = bnn.likelihood, bnn.posterior.loc
-    f = bnn.head().mean(bnn.features(x))
+    f = bnn.head().mean(h)
     if not isinstance(likelihood, Gaussian):
         return bool(likelihood.misfit(f, y) < 0.7 * likelihood.misfit(torch.zeros_like(f), y))
     likelihood.standardize(targets)
@@ -49,6 +49,21 @@ def adopt_targets(bnn: BNN, targets: Tensor, x: Inputs, y: Tensor) -> bool:
     loc[:width] /= unit.to(loc).unsqueeze(1)
     loc[width:, -1] -= unit.to(loc).log()[: len(loc) - width]
     return True
+
+
+@torch.no_grad()
+def is_trained(linear: nn.Linear, bnn: BNN, h: Tensor, y: Tensor) -> bool:
+    """Whether the last layer's outputs at features h suit their own targets far better than other rows' targets.
+
+    An overconfident network's do. With few features a new layer's may by chance, so its weights must also have
+    left the range that `nn.Linear` draws them from.
+    """
+    if linear.weight.abs().max() <= linear.in_features**-0.5:
+        return False
+    f, generator = bnn.head().mean(h), torch.Generator().manual_seed(0)
+    others = torch.cat([torch.randperm(len(y), generator=generator, device="cpu") for _ in range(8)])
+    own, mixed = bnn.likelihood.misfit(f, y), bnn.likelihood.misfit(f.repeat(8, 1), y[others])
+    return bool(mixed - own > (0.3 * own).clamp_min(0.35))
 
 
 @torch.no_grad()
@@ -67,12 +82,15 @@ def looks_pretrained(network: nn.Module) -> bool:
 
 @torch.no_grad()
 def reinitialize(bnn: BNN) -> None:
-    """Draw an untrained network anew, by shuffling each layer's weights. That keeps whichever scheme made them."""
+    """Draw an untrained network anew, by shuffling each layer's weights. That keeps whichever scheme made them.
+
+    Embeddings stay, since they are often pretrained when nothing else is, and so do the biases of gates.
+    """
     for layer in bnn.backbone.modules():
-        if isinstance(layer, _LAYERS):
-            for parameter in layer.parameters(recurse=False):
-                if parameter.requires_grad:
-                    parameter.copy_(_shuffled(parameter))
+        for parameter in layer.parameters(recurse=False):
+            is_drawn = isinstance(layer, _LAYERS) or (isinstance(layer, _SEQUENCE_LAYERS) and parameter.ndim > 1)
+            if is_drawn and parameter.requires_grad:
+                parameter.copy_(_shuffled(parameter))
     weight = bnn.posterior.loc[:, :-1]
     weight.copy_(_shuffled(weight))
 

@@ -39,7 +39,12 @@ class Stepper:
             self.ddp, loss = ddp, lambda model, guide, x, y: ddp(x, y)
         elif num_steps >= MIN_RECORDED_STEPS and _is_small(bnn) and is_safe_to_record(bnn):
             loss = RecordedELBO(bnn)
+        self.is_recorded = isinstance(loss, RecordedELBO)
         self.svi = SVI(bnn.model, bnn.guide, optim, loss)
+
+    def skips_code(self, bnn: BNN) -> bool:
+        """Whether its steps are recorded, although the model has since gained hooks or unknown layers."""
+        return self.is_recorded and not is_safe_to_record(bnn)
 
     def __call__(self, x: Inputs, y: Tensor, share: float = 1.0) -> float:
         """Step on (x, y), which is the given `share` of all the processes' batch. Return that share of the loss."""

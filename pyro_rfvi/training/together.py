@@ -43,6 +43,7 @@ class Together(Trainer):
         def report(_: BNN, row: dict[str, float]) -> None:
             row["loss"] /= len(self.runs)
             for run in self.runs:
+                run.whole.calibration.expire()  # a callback may have calibrated it before these steps
                 run.whole.history.append(dict(row))
                 if callback is not None:
                     callback(run.whole, row)

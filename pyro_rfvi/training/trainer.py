@@ -50,7 +50,7 @@ class Trainer:
         augment: Callable[[Any], Inputs] | None = None,
     ) -> None:
         self.recipe, self.settings, self.seed, self.augment = recipe, settings, seed, augment
-        self.frozen = not any(parameter.requires_grad for parameter in bnn.backbone.parameters())
+        self.frozen = frozen.is_frozen(bnn)
         # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
         self.whole, self.splits = bnn, splits
         if self.frozen and recipe.on_features and augment is None and not isinstance(splits.train, Stream):
@@ -125,10 +125,22 @@ class Trainer:
         self.whole.recipe |= {"method": self.recipe.name, **asdict(self.settings), "seed": self.seed}
         return self.whole.eval()
 
-    def _run_epoch(self, bar: tqdm) -> dict[str, float]:
+    def _begin_epoch(self) -> None:
+        """Set the modes, and take in what a callback has changed."""
+        if self.bnn is not self.whole and (not frozen.is_frozen(self.whole) or self.whole.priors != self.bnn.priors):
+            raise ValueError(
+                "This run is on a frozen backbone's cached features, so its backbone and priors cannot change: "
+                "leave part of the backbone trainable, or pass the priors in a Recipe."
+            )
+        if self._stepper is not None and self._stepper.skips_code(self.bnn):
+            self._stepper = None
         self.bnn.train()
+        frozen.hold_frozen_statistics(self.bnn.backbone)
         if self.frozen:
             self.bnn.backbone.eval()
+
+    def _run_epoch(self, bar: tqdm) -> dict[str, float]:
+        self._begin_epoch()
         switch, snapshots = self.switch_step, self.snapshot_steps
         total, lr = 0.0, self.optim.optimizer.param_groups[0]["lr"]
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
