@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks, priors
-from pyro_rfvi.training import frozen, prepare, start
+from pyro_rfvi.training import examples, frozen, prepare, start
 from pyro_rfvi.training.recipes import RECIPES
 from pyro_rfvi.training.splits import covering_sample, stratified_split
 
@@ -393,3 +393,14 @@ def test_compile_changes_the_speed_only():
     network = networks.mlp(4, 3)
     assert_same(fit(network, blobs(), compile="counting"), fit(network, blobs()))
     assert len(graphs) == 1
+
+
+@given(st.integers(2, 3000), st.integers(1, 200))
+def test_an_epoch_has_equal_batches_and_leaves_few_rows_out(size, batch_size):
+    rows = torch.arange(size)
+    batches = [y for _, y in examples.read((rows[:, None], rows)).shuffled(batch_size)]
+    assert len({len(y) for y in batches}) == 1
+    assert min(2, batch_size) <= len(batches[0]) <= batch_size
+    left_out = size - len(torch.cat(batches).unique())
+    assert left_out <= size % batch_size
+    assert left_out <= len(batches)

@@ -42,8 +42,9 @@ class Examples(ABC):
         """The examples in each batch of row numbers."""
 
     def num_batches(self, batch_size: int) -> int:
-        number = -(-len(self) // batch_size)
-        return number if batch_size == 1 else min(number, max(len(self) // 2, 1))  # BatchNorm needs two rows
+        """Full batches, or one more of a smaller size if that leaves fewer rows over. BatchNorm needs two rows."""
+        full, left_over = divmod(len(self), batch_size)
+        return full + 1 if not full or (len(self) % (full + 1) < left_over and len(self) > 2 * full + 1) else full
 
     def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
         """One epoch."""
@@ -76,7 +77,7 @@ class Examples(ABC):
     def _random_batches(self, batch_size: int) -> tuple[Tensor, ...]:
         # Batches of one size need one recording or compilation. The few rows left over differ in each epoch.
         number = self.num_batches(batch_size)
-        return torch.randperm(len(self), device="cpu").split(len(self) // number)[:number]
+        return torch.randperm(len(self), device="cpu").split(min(len(self) // number, batch_size))[:number]
 
     def __len__(self) -> int:
         return len(self.targets)
