@@ -63,7 +63,7 @@ TRANSFER = FsebSetup(
     foreign=("svhn",),
     context="tiny_imagenet/train",
     image_size=224,
-    network="resnet50.a1_in1k",
+    network="resnet50.tv_in1k",
     epochs=20,
     lr=0.005,
     kernel_scale=1e-5,
@@ -79,7 +79,14 @@ SETUPS = {
         "fashion": reduced(FASHION, context="kmnist/test"),
         "cifar10": reduced(CIFAR, context="cifar100/test", width=8, fseb_lr=0.1),
         "transfer": reduced(
-            TRANSFER, context="cifar100/test", train_size=2000, image_size=64, network="resnet18.a1_in1k", batch_size=64
+            TRANSFER,
+            context="cifar100/test",
+            train_size=2000,
+            image_size=64,
+            network="resnet18.a1_in1k",
+            batch_size=64,
+            lr=0.05,
+            fseb_lr=0.05,
         ),
     },
 }
