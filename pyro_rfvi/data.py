@@ -72,7 +72,7 @@ class Batches:
 
     def targets(self) -> Tensor:
         """All the targets, on the CPU."""
-        return torch.cat(self.gather(torch.cat([y for _, y in self]).cpu()))
+        return torch.cat(self.gather(inputs.collect(y for _, y in self).cpu()))
 
     def _class_numbers(self) -> Tensor | None:
         """The model's number for each of the data's own classes, if both have names and they differ."""

@@ -2,7 +2,8 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -60,6 +61,14 @@ def concatenate(batches: Sequence[Any]) -> Inputs:
     if isinstance(first, Mapping):
         return {key: torch.cat([batch[key] for batch in batches]) for key in first}
     return torch.cat(list(batches))
+
+
+def collect(batches: Iterable[Any]) -> Any:
+    """Concatenate a stream as it comes. Many small live tensors would pin the freed memory between them."""
+    stream, merged = iter(batches), []
+    while group := list(islice(stream, 64)):
+        merged.append(concatenate(group))
+    return concatenate(merged)
 
 
 def move(x: Any, like: Tensor) -> Inputs:

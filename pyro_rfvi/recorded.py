@@ -19,7 +19,7 @@ from .models.parameters import register_parameters
 _TENSOR_CONTEXTS = (Adversarial, Batch, Box, Noise)
 _SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, Tensor, *np.sctypeDict.values()))
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
-_STOCK = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten")
+_STOCK = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten", "conv", "pooling")
 
 
 class RecordedELBO(TraceMeanField_ELBO):

@@ -95,12 +95,16 @@ def test_what_cannot_be_recorded_is_refused():
             SVI(model or bnn.model, bnn.guide, pyro.optim.Adam({}), RecordedELBO(bnn)).step(*blobs())
 
 
-def test_fit_gives_the_same_model_with_it(monkeypatch):
-    network, options = networks.mlp(4, 3), {"epochs": 10, "seed": 0, "progress": False, "device": "cpu"}
-    expected, recordings, record = rfvi.fit(network, blobs(), **options), [], RecordedELBO._record
+@pytest.mark.parametrize("is_cnn", [False, True])
+def test_fit_gives_the_same_model_with_it(is_cnn, monkeypatch):
+    network, data, options = networks.mlp(4, 3), blobs(), {"epochs": 10, "seed": 0, "progress": False, "device": "cpu"}
+    if is_cnn:
+        network, options["precision"] = networks.small_cnn(3, image_size=8), "bfloat16"
+        data = blobs(width=64)[0].view(-1, 1, 8, 8), data[1]
+    expected, recordings, record = rfvi.fit(network, data, **options), [], RecordedELBO._record
     monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 0)
     monkeypatch.setattr(RecordedELBO, "_record", lambda *args: recordings.append(1) or record(*args))
-    torch.testing.assert_close(rfvi.fit(network, blobs(), **options).state_dict(), expected.state_dict())
+    torch.testing.assert_close(rfvi.fit(network, data, **options).state_dict(), expected.state_dict())
     assert len(recordings) == 2
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import inputs
 from ..data import Batches, Data
 from ..models import Predictor
 from ..predictions import Classification, ValuePrediction
@@ -40,9 +41,8 @@ def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None
 
 def _columns(batches: Batches, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Each score for all the examples, also those that other processes hold."""
-    parts = [{name: values.flatten().cpu().double() for name, values in chunk.items()} for chunk in chunks]
-    parts = [part for share in batches.gather(parts) for part in share]
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    own = inputs.collect(inputs.apply(lambda values: values.flatten().cpu().double(), chunk) for chunk in chunks)
+    return inputs.collect(batches.gather(own))
 
 
 def _scores(p: Any, y: Tensor, with_strangeness: bool) -> dict[str, Tensor]:

@@ -88,22 +88,26 @@ class Examples(ABC):
 
 @dataclass(frozen=True)
 class Tensors(Examples):
-    """Examples in memory, which are batched by one indexing operation."""
+    """Examples in memory, which are batched by one indexing operation. A subset shares x, and lists its `rows`."""
 
     x: Inputs
+    rows: Tensor | None = None
 
     @property
     def data(self) -> datasets.Data:
-        return self.x, self.targets
+        return (self.x, self.targets) if self.rows is None else _InOrder(self)
 
     def subset(self, rows: Tensor) -> Self:
-        return replace(self, x=inputs.take(self.x, rows), targets=self.targets[rows])
+        return replace(self, rows=rows if self.rows is None else self.rows[rows], targets=self.targets[rows])
 
     def to(self, like: Tensor) -> Self:
-        size = sum(tensor.nbytes for tensor in inputs.tensors(self.x))
-        if like.is_cuda and size > torch.cuda.mem_get_info(like.device)[0] / 4:
+        tensors = inputs.tensors(self.x)
+        if all(t.device == like.device and (t.dtype == like.dtype or not t.is_floating_point()) for t in tensors):
             return self
-        return replace(self, x=inputs.move(self.x, like))
+        if like.is_cuda and sum(tensor.nbytes for tensor in tensors) > torch.cuda.mem_get_info(like.device)[0] / 4:
+            return self
+        x = self.x if self.rows is None else inputs.take(self.x, self.rows)
+        return replace(self, x=inputs.move(x, like), rows=None)
 
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Inputs, Tensor]]:
         device = inputs.tensors(self.x)[0].device
@@ -112,8 +116,21 @@ class Tensors(Examples):
         sizes = [len(rows) for rows in batches]
         narrow = device.type == "mps" and self.targets.dtype == torch.float64  # which that device lacks
         targets = self.targets[order].to(device, torch.float32 if narrow else None)
+        order = order if self.rows is None else self.rows[order]
         for rows, y in zip(order.to(device).split(sizes), targets.split(sizes), strict=True):
             yield inputs.apply(partial(torch.index_select, dim=0, index=rows), self.x), y
+
+
+@dataclass(frozen=True)
+class _InOrder:
+    """A subset's batches, each copied out of the whole as it is read."""
+
+    examples: Tensors
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        x = self.examples.x
+        size = datasets.chunk_size(x, on_cpu=inputs.tensors(x)[0].is_cpu)
+        return self.examples._load(torch.arange(len(self.examples), device="cpu").split(size))
 
 
 @dataclass(frozen=True)
@@ -208,8 +225,10 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
         return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
     if distributed.world_size() > 1:
         raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
-    labels = [y.detach().cpu() for _, y in batches]
-    return Stream(torch.cat(labels), len(labels[0]), batches, len(labels))
+    read_once = inputs.collect(
+        {"y": y.detach().cpu(), "size": torch.tensor([len(y)], device="cpu")} for _, y in batches
+    )
+    return Stream(read_once["y"], int(read_once["size"][0]), batches, len(read_once["size"]))
 
 
 def _check_finite(batches: datasets.Batches) -> None:

@@ -64,7 +64,7 @@ class Stepper:
 
 
 def _is_small(bnn: BNN) -> bool:
-    """Whether Python, rather than arithmetic, takes most of a step."""
-    is_plain = type(bnn) in (BNN, StackedBNN) and bnn.autocast is None and bnn.compiler is None
+    """Whether Python's share of a step is worth saving. Recording is automatic only on the CPU, where it is tested."""
+    is_plain = type(bnn) in (BNN, StackedBNN) and bnn.compiler is None and bnn.posterior.loc.is_cpu
     trained = [parameter for parameter in bnn.parameters() if parameter.requires_grad]
     return is_plain and sum(p.numel() for p in trained) < 500_000
