@@ -121,8 +121,8 @@ def chunk_size(x: Inputs, on_cpu: bool) -> int:
     def cost(tensor: Tensor) -> int:  # a token grows into an embedding, and a pixel into channels
         return tensor.shape[1:].numel() * (64 if not tensor.is_floating_point() else 8 if tensor.ndim > 2 else 1)
 
-    rows = min(max(2**20 // max(sum(map(cost, inputs.tensors(x))), 1), 32), 4096)
-    return rows if on_cpu else 8 * rows
+    rows = min(max(2**20 // max(sum(map(cost, inputs.tensors(x))), 1), 8), 4096)
+    return rows if on_cpu else max(8 * rows, 256)
 
 
 def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:
