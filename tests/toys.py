@@ -28,8 +28,8 @@ def small_bnn(likelihood=None, width=4, features=8, num_data=96, batch_norm=Fals
 
 
 def train(bnn, x, y, steps=10, lr=0.03):
-    """Full-batch steps of stock SVI; returns the losses."""
-    svi = SVI(bnn.model, bnn.guide, pyro.optim.Adam({"lr": lr}), TraceMeanField_ELBO())
+    """Full-batch steps of stock SVI; returns the losses. Unfused, torch 2.11 counts steps on the default device."""
+    svi = SVI(bnn.model, bnn.guide, pyro.optim.Adam({"lr": lr, "fused": True}), TraceMeanField_ELBO())
     return [svi.step(x, y) for _ in range(steps)]
 
 
