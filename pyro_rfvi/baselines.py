@@ -17,6 +17,7 @@ from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
 from .modes import seeded
 from .priors.base import check_positive
 from .training import Recipe, Trainer, prepare
+from .training.fit import prepare_checked
 from .training.settings import WarmCosine, default_rates
 
 Model = TypeVar("Model", bound=Predictor)
@@ -105,9 +106,8 @@ def weight_space_vi(
 
     There is no weight decay by default, since the prior does its work.
     """
-    run = prepare(network, train, method=Recipe("wvi-all-layers", weight_decay=False), **prepare_options)
-    if calibrate:
-        run.splits.check_held_out()
+    recipe = Recipe("wvi-all-layers", weight_decay=False)
+    run = prepare_checked(network, train, calibrate, method=recipe, **prepare_options)
     bnn = run.whole
     with seeded(run.seed, bnn.posterior.loc.device):
         model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data)

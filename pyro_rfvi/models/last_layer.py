@@ -88,6 +88,10 @@ class LastLayerNetwork(Predictor):
         except RuntimeError as error:
             error.add_note(f"The backbone was given a batch of {inputs.describe(x)}. Is that what it was trained on?")
             raise
+        return self._finite(h)
+
+    @staticmethod
+    def _finite(h: Tensor) -> Tensor:
         if not h.sum().isfinite():
             raise ValueError("The features are not finite: the inputs hold NaN or infinity, or training diverged.")
         return h

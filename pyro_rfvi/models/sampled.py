@@ -70,9 +70,7 @@ class SampledNetwork(LastLayerNetwork):
             members.append(self.likelihood.prediction(f, torch.zeros_like(f), h))
         mixture = Prediction.mixture(members)
         features = mixture.features.unflatten(1, (len(members), -1)).mean(1)
-        if not features.sum().isfinite():
-            raise ValueError("The features are not finite: the inputs hold NaN or infinity, or training diverged.")
-        return replace(mixture, features=features)
+        return replace(mixture, features=self._finite(features))
 
     def backbone_at(self, theta: Tensor) -> nn.Module:
         """A copy of the backbone in eval mode, with θ in place of its random tensors; it shares the others.

@@ -34,7 +34,11 @@ def fit(
         bnn = fit(network, (x, y), epochs=20, seed=0)
         p = bnn.predict(x_new)
     """
-    return _prepare(network, train, calibrate, **options).run(progress=progress, callback=callback).finish(calibrate)
+    return (
+        prepare_checked(network, train, calibrate, **options)
+        .run(progress=progress, callback=callback)
+        .finish(calibrate)
+    )
 
 
 def fit_ensemble(
@@ -58,7 +62,7 @@ def fit_ensemble(
         raise ValueError(f"members must be at least 1, got {members}.")
     seed = choose_seed(seed)
     runs: Iterator[Trainer] = (
-        _prepare(network, train, calibrate, seed=seed, member=member, **options) for member in range(members)
+        prepare_checked(network, train, calibrate, seed=seed, member=member, **options) for member in range(members)
     )
     run = next(runs)
     runs = chain([run], runs)  # prepared one by one, since each may hold its own copy of the data
@@ -73,7 +77,8 @@ def fit_ensemble(
     return ensemble.eval()
 
 
-def _prepare(network: nn.Module | str, train: Data, calibrate: bool, **options: Any) -> Trainer:
+def prepare_checked(network: nn.Module | str, train: Data, calibrate: bool, **options: Any) -> Trainer:
+    """`prepare`, for a run that is to be calibrated afterwards if `calibrate` is set."""
     run = prepare(network, train, **options)
     if calibrate:
         run.splits.check_held_out()  # before training, so that no work is lost
