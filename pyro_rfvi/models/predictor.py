@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..calibration import Calibration
 from ..data import Batches, Data, Preprocess
@@ -52,20 +52,26 @@ class Predictor(nn.Module):
         :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
             features that `novelty` uses, and sets no threshold.
         """
-        raw, y = self._read(data)
+        return self.calibrate_on(*self.read(data), familiar=None if familiar is None else self.read(familiar))
+
+    @torch.no_grad()
+    def calibrate_on(self, raw: Prediction, y: Tensor, familiar: tuple[Prediction, Tensor] | None = None) -> Self:
+        """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives."""
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
         self.likelihood.conform(y, raw.loc)
         features, targets = raw.features, y.reshape(len(y), -1)
         if familiar is not None:
-            more, more_y = self._read(familiar)
+            more, more_y = familiar
             features = torch.cat([features, more.features])
             targets = torch.cat([targets, more_y.reshape(len(more_y), -1)])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
         self.calibration.fit(raw, y, features, groups)
         return self
 
-    def _read(self, data: Data) -> tuple[Prediction, torch.Tensor]:
+    @torch.no_grad()
+    def read(self, data: Data) -> tuple[Prediction, Tensor]:
+        """The uncalibrated prediction for labelled data, and their targets."""
         batches = self.batches(data)
         chunks, targets = zip(*((self.raw_prediction(x), y.cpu()) for x, y in batches), strict=True)
         raw, y = Prediction.concatenate(chunks), torch.cat(targets)

@@ -126,7 +126,7 @@ class SNGP(BNN):
         if not self.bayesian:
             raise RuntimeError("The factor multiplies the variance, and there is none yet: call fit_precision(train).")
         self._set_factor(1.0)
-        raw, y = self._read(validation)
+        raw, y = self.read(validation)
         factors = torch.logspace(-4, 3, 57).to(self.factor)
         scores = [raw.rescaled(factor.new_ones(()), factor.sqrt()).log_prob(y).sum() for factor in factors]
         self._set_factor(float(factors[torch.stack(scores).nan_to_num(-math.inf).argmax()]))

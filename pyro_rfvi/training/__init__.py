@@ -1,6 +1,7 @@
 """`fit`, and the parts that it is made of."""
 
-from .fit import fit, fit_ensemble
+from .ensemble import fit_ensemble
+from .fit import fit
 from .prepare import prepare
 from .recipes import Recipe
 from .trainer import Trainer

@@ -1,0 +1,36 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ... import guides
+from ...priors import Prior
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A method for `fit`. Pass one of your own as `method=`::
+
+        Recipe("mine", lambda run: [priors.TrajectoryPrior(run.trajectory, top_k=3)], switch=0.8, snapshots=5)
+
+    :param priors: builds the priors from the `Trainer`, which has `bnn`, `trajectory` and `data`.
+    :param switch: the share of the steps that pass before it is called.
+    :param snapshots: how many the trajectory takes, each 2% of the run apart, up to the switch.
+    :param weight_decay: whether the optimiser's weight decay is on by default.
+    :param on_features: whether the priors ignore the inputs, so that a frozen backbone's features can be cached.
+    """
+
+    name: str
+    priors: Callable[["Trainer"], Sequence[Prior]] | None = None
+    switch: float = 0.0
+    snapshots: int = 0
+    posterior: type[guides.Point] = guides.MeanField
+    weight_noise: float = 0.0
+    weight_decay: bool = True
+    on_features: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.switch < 1:
+            raise ValueError(f"switch must be at least 0 and below 1, got {self.switch}.")

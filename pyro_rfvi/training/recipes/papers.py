@@ -1,0 +1,59 @@
+"""The papers' methods, each as a choice of posterior, priors and the time when the priors begin."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ... import contexts, guides, inputs, priors
+from ...contexts.corruptions import fseb
+from ...data import Batches
+from ...priors import Prior
+from .base import Recipe
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def _rfvi(run: "Trainer") -> list[Prior]:
+    if run.bnn.likelihood.is_discrete:
+        top_k = 3 if run.bnn.likelihood.num_functions <= 10 else 10
+        return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True, top_k=top_k, subsets=(4, 32))]
+    return [priors.TrajectoryPrior(run.trajectory)]
+
+
+def _isotropic(run: "Trainer") -> list[Prior]:
+    return [priors.IsotropicPrior()]
+
+
+def _linearized(run: "Trainer") -> list[Prior]:
+    return [priors.LinearizedPrior(run.bnn)]
+
+
+def _gp(run: "Trainer") -> list[Prior]:
+    x, y = zip(*Batches(run.data.sample.data), strict=True)
+    return [priors.GPPrior.fit(inputs.concatenate(x), run.bnn.likelihood.ideal_outputs(torch.cat(y)))]
+
+
+def _empirical_bayes(run: "Trainer") -> list[Prior]:
+    is_image = any(tensor.ndim == 4 for tensor in inputs.tensors(run.data.train.first_batch()[0]))
+    context = contexts.Corrupted([fseb] if is_image else None, size=run.settings.batch_size, with_batch=True)
+    return [priors.EmpiricalBayesPrior(run.bnn, context, weight_precision=10.0)]
+
+
+def _weight_space(run: "Trainer") -> list[Prior]:
+    return [priors.WeightPrior()]
+
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("map", posterior=guides.Point, on_features=True),
+        Recipe("rfvi", _rfvi, switch=0.8, snapshots=5, on_features=True),
+        Recipe("tfvi-isotropic", _isotropic),
+        Recipe("tfvi-linearized", _linearized),
+        Recipe("tfvi-gp", _gp),
+        Recipe("fseb", _empirical_bayes, posterior=guides.Point, weight_decay=False),
+        Recipe("fseb-vi", _empirical_bayes, posterior=guides.Point, weight_decay=False, weight_noise=1e-3),
+        Recipe("wvi-last-layer", _weight_space, on_features=True),
+    )
+}
