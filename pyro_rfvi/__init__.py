@@ -28,3 +28,11 @@ __all__ = [
     "priors",
     "to_arviz",
 ]
+
+
+def __getattr__(name: str) -> type:
+    if name in ("RFVIClassifier", "RFVIRegressor"):  # loaded on first use, since they need scikit-learn and pandas
+        from . import estimators
+
+        return getattr(estimators, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

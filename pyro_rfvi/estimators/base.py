@@ -1,0 +1,163 @@
+"""What the two estimators share: reading a table, fitting the ensemble, and describing themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+from torch import nn
+
+from ..likelihoods import Likelihood
+from ..models import Ensemble
+from ..modes import seeded
+from ..networks import mlp
+from ..training import Recipe, fit_ensemble
+from . import columns
+
+MIN_ROWS = 10
+
+
+class TableEstimator(BaseEstimator, ABC):
+    """An ensemble of perceptrons on a table of numbers, text, dates and missing cells.
+
+    :param members: how many networks.
+    :param hidden: the widths of each network's hidden layers.
+    :param method: as in `fit`; "map" gives a deep ensemble with no function-space prior.
+    :param epochs: by default chosen from the number of rows.
+    :param progress: show a progress bar on stderr.
+    """
+
+    def __init__(
+        self,
+        *,
+        members: int = 5,
+        hidden: Sequence[int] = (64, 64),
+        method: str | Recipe = "auto",
+        epochs: int | None = None,
+        random_state: Any = None,
+        progress: bool = False,
+    ) -> None:
+        self.members, self.hidden, self.method, self.epochs = members, hidden, method, epochs
+        self.random_state, self.progress = random_state, progress
+
+    @abstractmethod
+    def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:
+        """The targets as the ensemble takes them, and their likelihood."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train and calibrate on a DataFrame or an array X (N, D), and targets y (N,)."""
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        table = _as_table(X)
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        y = column_or_1d(np.asarray(y), warn=True)
+        check_consistent_length(table, y)
+        if len(y) < MIN_ROWS:
+            raise ValueError(f"Got {len(y)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
+        if (missing := pd.isna(y)).any():
+            raise ValueError(
+                f"y is NaN or missing in {missing.sum()} rows, the first at {missing.argmax()}: drop them."
+            )
+        targets, likelihood = self._read_targets(y)
+        self.n_features_in_ = table.shape[1]
+        if _has_names(table):
+            self.feature_names_in_ = table.columns.to_numpy(object)
+        self.columns_ = [columns.learn(values) for _, values in table.items()]
+        x = self._encoded(table)
+        if not x.shape[1]:
+            raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        with seeded(seed, torch.device("cpu")):
+            network = mlp(x.shape[1], likelihood.num_outputs, self.hidden, nn.GELU)
+        model = fit_ensemble(
+            network,
+            (x, targets),
+            members=self.members,
+            method=self.method,
+            likelihood=likelihood,
+            epochs=self.epochs,
+            device="cpu",
+            seed=seed,
+            progress=self.progress,
+        )
+        self.model_ = model.double()  # float32 would round a row's answer differently in different batches
+        return self
+
+    def encode(self, X: Any) -> np.ndarray:
+        """The array that `model_` takes. Named columns may come in any order, and others are ignored."""
+        check_is_fitted(self)
+        table = _as_table(X)
+        if hasattr(self, "feature_names_in_") and _has_names(table):
+            if absent := [name for name in self.feature_names_in_ if name not in table]:
+                raise ValueError(f"X lacks the columns {absent}, which the model was fitted on: add them.")
+            table = table[self.feature_names_in_]
+        if table.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"X has {table.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} "
+                "features as input."
+            )
+        return self._encoded(table)
+
+    def predict_distribution(self, X: Any) -> Any:
+        """The whole `Prediction`, with `log_prob`, `epistemic`, `novelty`, `is_novel` and the rest."""
+        x = self.encode(X)
+        return self.model_.predict(x)
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but `model_`, as a dict that JSON can hold. A `Recipe` is kept as its name."""
+        check_is_fitted(self)
+        params = self.get_params() | {"method": getattr(self.method, "name", self.method)}
+        if isinstance(self.random_state, np.random.RandomState):
+            params["random_state"] = None
+        return {
+            "params": {name: np.asarray(value).tolist() for name, value in params.items()},
+            "columns": self.columns_,
+            "feature_names": self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None,
+        }
+
+    @classmethod
+    def restore(cls, description: dict[str, Any], model: Ensemble) -> Self:
+        """The fitted estimator that gave this `describe()`, and had this `model_`."""
+        estimator = cls(**description["params"] | {"hidden": tuple(description["params"]["hidden"])})
+        estimator.model_, estimator.columns_ = model, description["columns"]
+        estimator.n_features_in_ = len(estimator.columns_)
+        if description["feature_names"] is not None:
+            estimator.feature_names_in_ = np.array(description["feature_names"], object)
+        return estimator
+
+    def _encoded(self, table: pd.DataFrame) -> np.ndarray:
+        parts = [columns.encode(values, how) for (_, values), how in zip(table.items(), self.columns_, strict=True)]
+        return np.hstack(parts, dtype=np.float64)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+def _has_names(table: pd.DataFrame) -> bool:
+    return all(isinstance(name, str) for name in table.columns)
+
+
+def _as_table(X: Any) -> pd.DataFrame:
+    if issparse(X):
+        raise TypeError("X is sparse, and a dense table is needed: pass X.toarray().")
+    if not isinstance(X, pd.DataFrame):
+        names = getattr(X, "columns", None)  # another library's data frame
+        X = pd.DataFrame(check_array(X, dtype=object if isinstance(X, list) else None, ensure_all_finite=False))
+        X.columns = X.columns if names is None else list(names)
+    if X.empty:
+        raise ValueError(f"X needs at least one row and one column, got shape {X.shape}.")
+    if X.columns.has_duplicates:
+        raise ValueError(f"X has several columns named {X.columns[X.columns.duplicated()][0]!r}: rename them.")
+    return X

@@ -1,0 +1,106 @@
+"""From a table's columns to a network's inputs. What is learned about a column is a dict that JSON can hold."""
+
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+Column: TypeAlias = dict[str, Any]
+
+MAX_CATEGORIES = 256
+"""A text column gives an input for each of its commonest values, up to this many, that occur at least twice."""
+
+MAX_DEVIATIONS = 1e4
+"""Numbers are clipped this many standard deviations from their mean, so that float32 can square them."""
+
+
+def learn(values: pd.Series) -> Column:
+    """How to encode a column like this one."""
+    if _is_text(values):
+        counts = _texts(values).value_counts().sort_index()
+        common = counts[(counts > 1) & (counts < len(values))].nlargest(MAX_CATEGORIES)
+        return {"kind": "text", "categories": sorted(common.index)}
+    kind = "date" if _is_date(values) else "number"
+    numbers = _numbers(values, kind)
+    known = numbers[~np.isnan(numbers)]
+    column: Column = {"kind": kind, "has_gaps": 0 < len(known) < len(numbers)}
+    if len(np.unique(known)) > 1:
+        centre, span = np.median(known), np.ptp(known)  # the scaler would take 1e18 ± 1000, or 1e-200, for a constant
+        scaler = StandardScaler().fit((known[:, None] - centre) / span)
+        column |= {"mean": float(centre + span * scaler.mean_[0]), "std": float(span * scaler.scale_[0])}
+    return column
+
+
+def encode(values: pd.Series, column: Column) -> np.ndarray:
+    """The inputs (N, K) that a column gives. K is 0 for one that was constant, empty or an identifier.
+
+    A missing number becomes the mean, and has a flag if some were missing in training. Missing text is a category.
+    A rare or unseen category is all zeros.
+    """
+    nothing = np.empty((len(values), 0))
+    if column["kind"] == "text":
+        if not column["categories"]:
+            return nothing
+        encoder = OneHotEncoder(categories=[column["categories"]], handle_unknown="ignore", sparse_output=False)
+        return encoder.fit_transform(_texts(values).to_numpy(object)[:, None])
+    numbers = _numbers(values, column["kind"])[:, None]
+    scaled = (numbers - column["mean"]) / column["std"] if "std" in column else nothing
+    flags = np.isnan(numbers) if column["has_gaps"] else nothing
+    return np.hstack([np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), flags])
+
+
+def _is_date(values: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(values) in ("datetime64", "datetime", "date")
+
+
+def _is_text(values: pd.Series) -> bool:
+    """Whether the column holds categories. One in which most cells are numbers does not, unless its dtype says so."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return True
+    if values.dtype.kind != "O" or _is_date(values):
+        return False
+    known = values[~_is_blank(values)]
+    return bool(2 * pd.to_numeric(known.astype(object), errors="coerce").count() < len(known))
+
+
+def _is_blank(values: pd.Series) -> pd.Series:
+    return values.isna() | (values.astype(str).str.strip() == "")
+
+
+def _texts(values: pd.Series) -> pd.Series:
+    """The cells as text, with "" where they are missing. 1, 1.0 and "1" are one category."""
+
+    def text(cell: Any) -> str:
+        is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and cell % 1 == 0
+        return str(int(cell)) if is_whole else str(cell).strip()
+
+    return pd.Series(["" if gap else text(cell) for cell, gap in zip(values, values.isna(), strict=True)], dtype=object)
+
+
+def _numbers(values: pd.Series, kind: str) -> np.ndarray:
+    """The cells in float64, with NaN where they are missing. Dates and durations count seconds."""
+    if values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: split column {values.name!r} into its two parts.")
+    if kind == "date" and values.dtype.kind not in "iuf":
+        parsed = pd.to_datetime(values, utc=True, errors="coerce", format="ISO8601") - pd.Timestamp(0, tz="UTC")
+        parsed = parsed.dt.total_seconds()
+    elif kind == "date" or _is_date(values):
+        parsed = pd.Series(np.nan, values.index)
+    elif values.dtype.kind == "m":
+        parsed = values.dt.total_seconds()
+    else:
+        parsed = pd.to_numeric(values.astype(object), errors="coerce") if values.dtype.kind == "O" else values
+    numbers = parsed.to_numpy(np.float64, na_value=np.nan)
+    unread = values[np.isnan(numbers)]
+    if len(stray := unread[~_is_blank(unread)]):
+        raise ValueError(
+            f"Column {values.name!r} holds {kind}s, but row {stray.index[0]!r} has {stray.iloc[0]!r}: correct it, make "
+            'it a missing value, or fit with the column as categories, by astype("category").'
+        )
+    if len(infinite := values[np.isinf(numbers)]):
+        raise ValueError(
+            f"Column {values.name!r} has infinity in row {infinite.index[0]!r}: make it a number or a missing value."
+        )
+    return numbers

@@ -1,0 +1,37 @@
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import check_array
+
+from ..likelihoods import Gaussian, Likelihood
+from .base import TableEstimator
+
+
+class RFVIRegressor(RegressorMixin, TableEstimator):
+    """Multi R-FVI for one real target, with noise that depends on the input. `TableEstimator` lists the parameters.
+
+    Example::
+
+        model = RFVIRegressor(random_state=0).fit(X, y)
+        low, high = model.predict_interval(X_new, 0.95)
+    """
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean (N,); with `return_std`, also the standard deviation, which includes the noise."""
+        prediction = self.predict_distribution(X)
+        return (prediction.mean.numpy(), prediction.std.numpy()) if return_std else prediction.mean.numpy()
+
+    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval (low, high), each (N,), that should hold the share `level` of the targets."""
+        low, high = self.predict_distribution(X).interval(level)
+        return low.numpy(), high.numpy()
+
+    def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:
+        try:
+            y = check_array(y, dtype=np.float64, ensure_2d=False, copy=True, input_name="y")
+        except ValueError as error:
+            raise ValueError(f"y must hold finite numbers; for classes use RFVIClassifier. {error}") from None
+        if (y == y[0]).all():
+            raise ValueError(f"Every target is {y[0]}: a regression needs targets that differ.")
+        return y, Gaussian(noise="input")
