@@ -5,6 +5,7 @@ from .evaluation import evaluate, function_draws, plots, to_arviz
 from .models import BNN, Ensemble
 from .optim import FusedOptim
 from .recorded import RecordedELBO
+from .saving import load, save
 from .training import Recipe, fit, fit_ensemble
 from .trajectory import Trajectory
 
@@ -23,9 +24,11 @@ __all__ = [
     "function_draws",
     "guides",
     "likelihoods",
+    "load",
     "networks",
     "plots",
     "priors",
+    "save",
     "to_arviz",
 ]
 

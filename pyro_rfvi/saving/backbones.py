@@ -1,0 +1,109 @@
+"""A backbone's architecture as JSON, and back: from stock layers, from timm's registry, or from the user's network."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from ..networks.cut import Backbone, Tap
+from . import layers
+
+
+def describe(backbone: nn.Module) -> dict[str, Any]:
+    """`plan` is None unless a trial shows that it rebuilds this very architecture."""
+    network = backbone.network if type(backbone) is Backbone else backbone
+    taps = [name for name, layer in network.named_modules() if isinstance(layer, Tap)]
+    description = {
+        "name": type(network).__name__,
+        "head": taps[0] if network is not backbone else None,
+        "num_features": backbone.num_features if network is not backbone else None,
+        "outline": layers.outline(backbone),
+        "plan": _plan(network),
+    }
+    if description["plan"] is not None:
+        try:
+            is_faithful = _settings(build(description)) == _settings(backbone)
+        except ValueError:  # a timm network with another last layer, say
+            is_faithful = False
+        if not is_faithful:
+            description["plan"] = None
+    return description
+
+
+def build(description: dict[str, Any], given: nn.Module | None = None) -> nn.Module:
+    """The backbone, still without its saved weights. `given` is copied."""
+    plan, name = description["plan"], description["name"]
+    if given is not None:
+        network = copy.deepcopy(given.network if type(given) is Backbone else given)
+    elif plan is None:
+        raise ValueError(
+            f"This model's network is a {name} with code or settings of its own, and a file holds no code: "
+            "build one as for training, and call load(path, network)."
+        )
+    else:
+        network = layers.build(plan["layers"]) if "layers" in plan else _from_registry(plan["timm"], plan["outputs"])
+    backbone = network if description["head"] is None else _cut(network, description)
+    saved, found = description["outline"], layers.outline(backbone)
+    for layer in saved | found:
+        if saved.get(layer) != found.get(layer):
+            raise mismatch(f"its layer {layer!r} is {found.get(layer, 'missing')}, not {saved.get(layer, 'absent')}")
+    return backbone
+
+
+def mismatch(detail: str) -> ValueError:
+    return ValueError(
+        f"The network does not match the saved one: {detail}. Pass one that is built like the network given to fit "
+        "or from_network, or like the backbone given to BNN."
+    )
+
+
+def _plan(network: Any) -> dict[str, Any] | None:
+    if type(network).__module__.startswith("timm.") and "architecture" in getattr(network, "pretrained_cfg", {}):
+        import timm
+
+        # Never the name that it was fetched by, which may point to a hub.
+        architecture = network.pretrained_cfg["architecture"]
+        tagged = f"{architecture}.{network.pretrained_cfg.get('tag')}"
+        name = tagged if tagged in timm.list_pretrained() else architecture
+        return {"timm": name, "outputs": getattr(network, "num_classes", 0)}
+    stock = layers.describe(network)
+    return None if stock is None else {"layers": stock}
+
+
+def _from_registry(name: str, num_outputs: int) -> nn.Module:
+    import timm
+
+    if name not in (*timm.list_models(), *timm.list_pretrained()):
+        raise ValueError(
+            f"The file names the network {name!r}, which timm {timm.__version__} does not list, and load fetches "
+            "nothing: upgrade timm, or call load(path, network)."
+        )
+    return timm.create_model(name, pretrained=False, num_classes=num_outputs)
+
+
+def _cut(network: nn.Module, description: dict[str, Any]) -> Backbone:
+    name, width = description["head"], description["num_features"]
+    head = dict(network.named_modules()).get(name)
+    if isinstance(head, Tap):
+        head = nn.Linear(width, head.out_features, device="meta")
+    if not isinstance(head, nn.Linear) or head.in_features != width:
+        raise mismatch(f"its layer {name!r} is {head or 'missing'}, not a last Linear layer with {width} inputs")
+    return Backbone(network, head)
+
+
+def _settings(backbone: nn.Module) -> list[Any]:
+    """All that can be seen of a network but its weights' values: classes, shapes, plain attributes and hooks."""
+    return [
+        (
+            name,
+            type(layer),
+            {key: tensor.shape for key, tensor in layer.named_parameters(recurse=False)},
+            {
+                key: tuple(value) if isinstance(value, list | tuple) else value
+                for key, value in vars(layer).items()
+                if isinstance(value, int | float | str | tuple | list) and key not in ("training", "feature_info")
+            },
+            [*layer._forward_pre_hooks, *layer._forward_hooks, "forward" in vars(layer)],
+        )
+        for name, layer in backbone.named_modules(remove_duplicate=False)
+    ]

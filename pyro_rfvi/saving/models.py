@@ -1,0 +1,87 @@
+"""A model's structure and notes as JSON, and back. Its tensors are `state`'s job."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from .. import guides, likelihoods
+from ..images import Preprocessing
+from ..likelihoods import Gaussian, Likelihood, StudentT
+from ..models import BNN, Ensemble, Predictor
+from . import backbones
+
+Networks: TypeAlias = nn.Module | Sequence[nn.Module] | None
+
+_NOTES = ("class_names", "recipe", "history", "metadata")
+_POSTERIORS = {name: getattr(guides, name) for name in ("Point", "MeanField", "Correlated", "Laplace")}
+_LIKELIHOODS = {name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"}
+_MODELS = {"BNN": BNN, "Ensemble": Ensemble}
+
+
+def describe(model: Any) -> dict[str, Any]:
+    description = {"type": name_among(_MODELS, model)}
+    if not isinstance(model.preprocessing, Preprocessing | None):
+        raise TypeError(
+            f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
+            "set it to None before saving, and set it again after loading."
+        )
+    notes = {name: getattr(model, name, {}) for name in _NOTES}
+    notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)
+    if isinstance(model, Ensemble):
+        return {**description, **notes, "members": [describe(member) for member in model.members]}
+    return {
+        **description,
+        **notes,
+        "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise")},
+        "posterior": name_among(_POSTERIORS, model.posterior),
+        "likelihood": _describe_likelihood(model.likelihood),
+        "backbone": backbones.describe(model.backbone),
+    }
+
+
+def build(description: dict[str, Any], network: Networks) -> Predictor:
+    """Undo `describe`, with new weights."""
+    model: Any
+    if description["type"] == "Ensemble":
+        members = description["members"]
+        networks = network if isinstance(network, list | tuple) else [network] * len(members)
+        if len(networks) != len(members):
+            raise ValueError(f"Pass one network, or one for each of the {len(members)} members; got {len(networks)}.")
+        model = Ensemble(map(build, members, networks))
+    elif isinstance(network, Predictor) or not isinstance(network, nn.Module | None):
+        raise TypeError(f"network must be a plain torch.nn.Module, got a {type(network).__name__}.")
+    else:
+        likelihood = description["likelihood"]
+        model = BNN(
+            backbones.build(description["backbone"], network),
+            likelihood=_LIKELIHOODS[likelihood["type"]](likelihood["size"], **likelihood["arguments"]),
+            posterior=_POSTERIORS[description["posterior"]],
+            **description["arguments"],
+        )
+    for name in _NOTES:
+        setattr(model, name, description[name])
+    model.preprocessing = description["preprocessing"] and Preprocessing(**description["preprocessing"])
+    return model
+
+
+def name_among(classes: dict[str, type], part: Any) -> str:
+    """The name of the part's class. A subclass will not do, since it would come back without its code."""
+    name = type(part).__name__
+    if classes.get(name) is not type(part):
+        raise TypeError(
+            f"Cannot save a {type(part).__module__}.{name}: a file holds no code, and here it can name only "
+            f"pyro_rfvi's {', '.join(classes)}. Keep the model's state_dict(), and load that into one that you build."
+        )
+    return name
+
+
+def _describe_likelihood(likelihood: Likelihood) -> dict[str, Any]:
+    name = name_among(_LIKELIHOODS, likelihood)
+    arguments: dict[str, Any] = {}
+    if isinstance(likelihood, Gaussian):
+        arguments["noise"] = likelihood.fixed_noise or ("input" if likelihood.log_noise is None else "learned")
+    if isinstance(likelihood, StudentT):
+        arguments["df"] = likelihood.df
+    return {"type": name, "size": likelihood.num_functions, "arguments": arguments}
