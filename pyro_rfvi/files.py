@@ -91,7 +91,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder or a device: pass the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             if path.exists():

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import state
 from ..files import Format, PathLike
 from ..modes import seeded
-from . import models, state
+from . import backbones, models
 
 FORMAT = Format("pyro-rfvi model", version=1)
 
@@ -40,7 +41,10 @@ def load(path: PathLike, network: models.Networks = None) -> Any:
     try:
         with _building():
             model = models.build(description["model"], network)
-            state.restore(model.eval(), tensors, **description["tensors"])
+            try:
+                state.restore(model.eval(), tensors, **description["tensors"], assign=True)
+            except RuntimeError as error:
+                raise backbones.mismatch(str(error).splitlines()[-1].strip(" \t.")[:300]) from error
         if (saved := description["estimator"]) is None:
             return model
         estimator = _estimators()[saved["type"]].restore(saved["description"], model)

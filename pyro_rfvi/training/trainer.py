@@ -1,25 +1,30 @@
 """The training loop: `SVI` steps, with the snapshots and the switch to the priors at their times."""
 
 import copy
-import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 import pyro
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import distributed
+from ..files import PathLike
 from ..inputs import Inputs
 from ..models import BNN
 from ..modes import seeded
 from ..trajectory import Trajectory
 from . import frozen
+from .checkpoint import Checkpoint
+from .divergence import LossWatch, diverged, has_finite_weights
 from .examples import Examples, Stream
+from .progress import PartOfEpoch
 from .recipes import Recipe, resolve
 from .settings import Settings
 from .splits import Splits
@@ -39,6 +44,9 @@ class Trainer:
         plain = run.branch("map").run().finish()
         bayesian = run.run().finish()
     """
+
+    runs: Sequence["Trainer"] = ()
+    """The runs that this one steps together, if any."""
 
     def __init__(
         self,
@@ -62,6 +70,9 @@ class Trainer:
         self.optim = settings.build_optimizer(self.bnn, self.num_steps)
         self.trajectory = Trajectory(self.bnn)
         self.epoch = self.step = 0
+        self.part: PartOfEpoch | None = None
+        self.watch = LossWatch()
+        self.checkpoint: Checkpoint | None = None
         self._stepper: Stepper | None = None
         least = distributed.world_size() * settings.accumulate
         if distributed.world_size() > 1 and len(splits.train) // self.steps_per_epoch < least:
@@ -82,6 +93,14 @@ class Trainer:
         spacing = max(self.num_steps // 50, 1)
         return range(self.switch_step, 0, -spacing)[: self.recipe.snapshots]
 
+    def resume(self, folder: PathLike | None) -> Self:
+        """Go to where the folder's checkpoint is, if it has one, and keep the run there from now on."""
+        if folder is not None:
+            if self.step:
+                raise ValueError(f"Only a new run can resume, and this one is at step {self.step}: prepare another.")
+            self.checkpoint = Checkpoint(self, folder)
+        return self
+
     def run(self, until: int | None = None, progress: bool = False, callback: Callback | None = None) -> Self:
         """Train to the end of epoch `until`, counted from 1, or to the end of the run.
 
@@ -91,13 +110,20 @@ class Trainer:
         if distributed.rank() > 0:  # one process speaks for all
             progress, callback = False, None
         total = last * self.steps_per_epoch
-        with tqdm(desc=self.recipe.name, total=total, initial=self.step, unit="step", disable=not progress) as bar:
+        with (
+            tqdm(desc=self.recipe.name, total=total, initial=self.step, unit="step", disable=not progress) as bar,
+            self.checkpoint.keeping() if self.checkpoint else nullcontext(),
+        ):
             while self.epoch < last:
-                row = self._run_epoch(bar)
+                with self._naming_the_step():
+                    row = self._run_epoch(bar)
                 self.whole.history.append(row)
                 bar.set_postfix({name: row[name] for name in ("phase", "loss", "validation_nll") if name in row}, False)
                 if callback is not None:
+                    self._set_at_rest(True)
                     callback(self.whole, row)
+                if self.checkpoint:
+                    self.checkpoint.rest()
         return self
 
     def branch(self, recipe: Recipe | str) -> Self:
@@ -142,32 +168,68 @@ class Trainer:
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
         switch, snapshots = self.switch_step, self.snapshot_steps
-        total, lr = 0.0, self.optim.optimizer.param_groups[0]["lr"]
+        part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
+        self.part = part
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
         with self._seeded(self.epoch):
             batches = self.data.train.shuffled_parts(self.settings.batch_size)
         with self._seeded(self.epoch, distributed.rank()), _unchecked():
+            for _ in islice(batches, part.steps):  # read again, since a DataLoader has random numbers of its own
+                pass
+            part.restore_random(self.bnn.posterior.loc.device)
             for (x, y), share in batches:
+                self._set_at_rest(False)
                 if self.step >= switch and self.recipe.priors is not None and not self.bnn.priors:
-                    with self._seeded():
+                    with self.checkpoint.switching() if self.checkpoint else nullcontext(), self._seeded():
                         self._begin_priors()
-                if self.augment is not None:
-                    x = self.augment(self.bnn.as_inputs(x))
-                total += self._current_stepper()(x, y, share)
-                self.step += 1
-                if not math.isfinite(total):
-                    raise FloatingPointError(
-                        f"The loss became {total} at step {self.step}, in epoch {self.epoch + 1}: "
-                        "lower lr, scale the inputs, or look for NaN in them."
-                    )
+                part.loss += self._take_step(x, y, share)
+                part.steps += 1
                 if self.step in snapshots:
                     self._take_snapshot()
                 bar.update()
-            self.epoch += 1
-            loss = sum(distributed.gather(total)) / self.steps_per_epoch
-            distributed.copy_from_first(self.bnn.backbone.buffers())
-            row = {"epoch": self.epoch, "phase": 2 if self.bnn.priors else 1, "lr": lr, "loss": loss}
-            return row if self.data.validation is None else {**row, "validation_nll": self._nll(self.data.validation)}
+                if self.checkpoint:
+                    self.checkpoint.rest()
+            return self._end_epoch(part)
+
+    def _take_step(self, x: Inputs, y: Tensor, share: float) -> float:
+        if self.augment is not None:
+            x = self.augment(self.bnn.as_inputs(x))
+        loss = self._current_stepper()(x, y, share)
+        self.step += 1
+        self.watch.see(loss, self.step, len(self.bnn.priors))
+        return loss
+
+    def _end_epoch(self, part: PartOfEpoch) -> dict[str, float]:
+        if self.epoch + 1 == self.settings.epochs:
+            self.watch.check_ending(self.step)
+            self._check_weights()
+        loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
+        distributed.copy_from_first(self.bnn.backbone.buffers())
+        row = {"epoch": self.epoch + 1, "phase": 2 if self.bnn.priors else 1, "lr": part.lr, "loss": loss}
+        if self.data.validation is not None:
+            row["validation_nll"] = self._nll(self.data.validation)
+        self._set_at_rest(False)
+        self.epoch, self.part = self.epoch + 1, None
+        return row
+
+    def _set_at_rest(self, value: bool) -> None:
+        """Say whether the run's state is whole, so that a checkpoint could be written from it."""
+        if self.checkpoint:
+            self.checkpoint.is_at_rest = value
+
+    @contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        """Divergence may first show as another error, in a snapshot, a prior or the validation."""
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            self._check_weights()
+            error.add_note(f"Training stopped at step {self.step}, in epoch {self.epoch + 1}.")
+            raise
+
+    def _check_weights(self) -> None:
+        if not has_finite_weights(self.bnn):
+            raise diverged(f"The weights became NaN or infinite at step {self.step}")
 
     def _current_stepper(self) -> Stepper:
         if self._stepper is None or self._stepper.priors != self.bnn.priors:
@@ -176,12 +238,18 @@ class Trainer:
         return self._stepper
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stepper": None}
+        return {**self.__dict__, "_stepper": None, "checkpoint": None}
 
     def _begin_priors(self) -> None:
         assert self.recipe.priors is not None
         self.whole.set_priors(*self.recipe.priors(self))
         self.bnn.set_priors(*self.whole.priors)
+
+    def _repeat_switch(self) -> None:
+        """Build the priors in the modes, and from the random numbers, that `_run_epoch` builds them in."""
+        self._begin_epoch()
+        with self._seeded(), _unchecked():
+            self._begin_priors()
 
     def _take_snapshot(self) -> None:
         distributed.copy_from_first(self.bnn.backbone.buffers())

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .backbones import mismatch
-
 
 def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
     """The tensors by name, and the names of those that are `frozen`, or `loose`: outside the `state_dict`.
@@ -26,22 +24,25 @@ def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
     return state | loose, {"frozen": frozen, "loose": list(loose)}
 
 
-def restore(model: nn.Module, tensors: dict[str, Tensor], frozen: Collection[str], loose: Collection[str]) -> None:
-    """Make these the model's own tensors, with their dtypes, layouts and ties."""
+def restore(
+    model: nn.Module, tensors: dict[str, Tensor], frozen: Collection[str], loose: Collection[str], assign: bool
+) -> None:
+    """Undo `collect`, or raise `RuntimeError` if the tensors do not fit.
+
+    :param assign: make them the model's own, with their dtypes, layouts and ties, rather than copy their values.
+    """
     state: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if name not in loose}
     parameters: dict[Tensor, nn.Parameter] = {}
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name in state:
             state[name] = parameters.setdefault(state[name], nn.Parameter(state[name], requires_grad=False))
-    try:
-        model.load_state_dict(state, assign=True)
-    except RuntimeError as error:
-        raise mismatch(str(error).splitlines()[1].strip(" \t.")[:300]) from error
+    model.load_state_dict(state, assign=assign)
     for name, weight in model.named_parameters():
         weight.requires_grad_(name not in frozen)
     parts = dict(model.named_modules(remove_duplicate=False))
     for name in loose:
         prefix, _, key = name.rpartition(".")
-        if prefix not in parts or not isinstance(getattr(parts[prefix], key, None), Tensor | None):
-            raise mismatch(f"it has no place for the tensor {name!r}")
-        setattr(parts[prefix], key, tensors[name])
+        if prefix not in parts or not isinstance(old := getattr(parts[prefix], key, None), Tensor | None):
+            raise RuntimeError(f"There is no place for the tensor {name!r}")
+        like = next(model.parameters()) if assign or old is None else old
+        setattr(parts[prefix], key, tensors[name].to(like.device))
