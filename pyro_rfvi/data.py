@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from os import PathLike
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset, default_collate
@@ -42,10 +44,9 @@ class Batches:
         classes: list[str] | None = None,
         on_cpu: bool = True,
     ) -> None:
-        if isinstance(data, Iterator):
-            raise TypeError(
-                f"A {type(data).__name__} can be read only once: pass a DataLoader, a Dataset or an (x, y) pair."
-            )
+        inputs.check_repeatable(data)
+        if isinstance(data, str | PathLike | None):
+            raise TypeError(f"Expected arrays, a Dataset or a DataLoader, got {data!r}: read the data first.")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
         self.is_shard = isinstance(data, Shard) or isinstance(getattr(data, "sampler", None), DistributedSampler)
@@ -97,7 +98,8 @@ class Batches:
                 count += inputs.count(x)
                 yield x, y
         if not count:
-            raise ValueError("The data have no rows.")
+            hint = " If they draw on an iterator, it can be read only once: make __iter__ start a new one."
+            raise ValueError("The data have no rows." + ("" if self.whole or isinstance(self.data, list) else hint))
 
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         if self.whole is not None:
@@ -130,11 +132,9 @@ def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:
     if type(data) is TensorDataset:
         return unpack(data.tensors)
     if isinstance(data, list | tuple) and data:
-        first = data[0]
-        is_rows = isinstance(data, tuple) and _is_numbers(first)
-        if len(data) == 2 and (is_rows or _is_array(first)) and not isinstance(data[1], Mapping):
+        if _is_pair(data):
             return unpack(data)
-        return unpack(inputs.as_tensor(data)) if _is_numbers(data) else None
+        return unpack(inputs.as_tensor(data)) if _depth(data) else None
     return unpack(data) if _is_array(data) else None
 
 
@@ -153,6 +153,23 @@ def class_names(data: Data) -> list[str] | None:
     if not isinstance(names, list) or getattr(data, "target_transform", None) is not None:
         return None
     return [str(name) for name in names]
+
+
+def column_names(data: Data) -> list[str] | None:
+    """The names of the columns, if the data are a data frame or a pair whose x is one."""
+    x = data[0] if isinstance(data, list | tuple) and data else data
+    names = getattr(x, "columns", None) if _is_array(x) else None
+    return None if names is None else [str(name) for name in names]
+
+
+def check_columns(data: Data, expected: list[str] | None) -> None:
+    """Raise if the data are a frame whose columns are not those of training. A network reads them by position."""
+    names = None if expected is None else column_names(data)
+    if names is not None and names != expected:
+        raise ValueError(
+            f"The model was trained on the columns {expected!s:.200}, got {names!s:.200}: "
+            'select them in that order, as frame[model.recipe["columns"]] does.'
+        )
 
 
 def unpack(batch: Any) -> tuple[Inputs, Tensor | None]:
@@ -195,13 +212,29 @@ def _is_example(item: Any) -> bool:
     """Whether the item is a pair (x, y) whose y is a single number, which no batch's is."""
     if not (isinstance(item, tuple) and len(item) == 2):
         return False
-    return isinstance(item[1], int | float) or getattr(item[1], "ndim", None) == 0
+    return isinstance(item[1], int | float | str) or getattr(item[1], "ndim", None) == 0
 
 
 def _is_array(data: Data) -> bool:
     return isinstance(data, Mapping) or (hasattr(data, "__array__") and not is_image(data))
 
 
-def _is_numbers(data: Data) -> bool:
-    """Whether the data are a list of plain numbers, or of such lists."""
-    return isinstance(data, list) and bool(data) and (isinstance(data[0], int | float) or _is_numbers(data[0]))
+def _depth(data: Data) -> int:
+    """The dimensions of a list of numbers, or of such lists; 0 for anything else."""
+    if not (isinstance(data, list) and data):
+        return 0
+    if isinstance(data[0], list):
+        return _depth(data[0]) and 1 + _depth(data[0])
+    return int(isinstance(data[0], int | float | np.generic))
+
+
+def _is_pair(data: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether these are x and y, rather than two batches or two rows."""
+    if len(data) != 2 or isinstance(data[1], Mapping):
+        return False
+    x, y = data
+    if not isinstance(x, list):
+        return _is_array(x) or isinstance(x, Iterator)
+    if isinstance(data, list):
+        return _depth(x) > max(_depth(y), 1)
+    return not x or _depth(x) > 0 or (_is_array(x[0]) and not isinstance(x[0], Mapping))

@@ -1,10 +1,12 @@
 """Checks on the shapes and values of targets."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .inputs import as_tensor
+from .inputs import as_tensor, is_validating
 
 
 def as_columns(y: Any, width: int, length: int | None = None) -> Tensor:
@@ -20,7 +22,24 @@ def as_columns(y: Any, width: int, length: int | None = None) -> Tensor:
 
 def check_finite(y: Tensor) -> None:
     if not y.isfinite().all():
-        raise ValueError(f"The targets hold {int((~y.isfinite()).sum())} NaN or infinite values: drop those rows.")
+        rows = torch.atleast_1d(~y.isfinite()).nonzero()[:, 0]
+        raise ValueError(
+            f"The targets hold {len(rows)} NaN or infinite values, the first in row {int(rows[0])}: drop those rows."
+        )
+
+
+def check_reachable(y: Tensor, f: Tensor, shift: Tensor, unit: Tensor) -> None:
+    """In a training step, raise if unstandardised targets y are of a size that the outputs f are nowhere near."""
+    if not (f.requires_grad and is_validating()) or y.numel() < 2:
+        return
+    size = y.abs().max().item()
+    if not (0 < size < 1e-4 or 1e4 < size < math.inf) or shift.any() or (unit != 1).any():
+        return
+    if not 1e-3 < f.abs().max().item() / size < 1e3:
+        raise ValueError(
+            f"The targets are of size {size:.3g} and the network's outputs are nowhere near, so it would not learn: "
+            "call bnn.likelihood.standardize(all_targets) before training. Answers stay in the targets' units."
+        )
 
 
 def check_counts(y: Tensor) -> None:

@@ -12,6 +12,7 @@ from ..contexts import Points
 from ..data import Data
 from ..head import Head
 from ..inputs import Inputs
+from ..limits import MAX_DRAWN, check_limit
 from ..models import BNN
 from ..modes import seeded
 from ..priors import Prior
@@ -102,7 +103,7 @@ def posterior_draws(
         y = as_columns(y, likelihood.width, size)
         likelihood.check(y)
     rows = [*outputs, *range(likelihood.num_functions, likelihood.num_outputs)] if keep_psi else []
-    table = _Table(bnn, number, size, outputs, y)
+    table = _Table(bnn, number, size, outputs, y, len(rows) * head.loc.shape[1])
     psi = head.loc.new_empty(number, len(rows), head.loc.shape[1], device="cpu")
     with seeded(seed, head.loc.device):
         for draws in _slices(number, max(head.loc.numel(), len(head.loc) * max(map(len, batches)))):
@@ -145,9 +146,13 @@ def prior_draws(
 class _Table:
     """Keeps what `Draws` needs of the network's outputs, block by block. Nothing else is of the full size."""
 
-    def __init__(self, bnn: BNN, number: int, size: int, outputs: Sequence[int], y: Tensor | None = None) -> None:
+    def __init__(
+        self, bnn: BNN, number: int, size: int, outputs: Sequence[int], y: Tensor | None = None, weights: int = 0
+    ) -> None:
         if number < 1:
             raise ValueError(f"draws must be at least 1, got {number}.")
+        per_draw = weights + size * (len(outputs) + bnn.likelihood.width * (1 if y is None else 3))
+        check_limit(number * per_draw, MAX_DRAWN, "numbers to draw", "ask for fewer draws, inputs or outputs")
         self.likelihood, self.scale = bnn.likelihood, bnn.calibration.factors()[0]
         self.shape, self.outputs, self.observed = (number, size), list(outputs), y
         self.columns: dict[str, Tensor] = {}

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..grouping import Grouping
+from ..inputs import is_validating
+from ..limits import MAX_OUTPUTS, check_limit
 from ..predictions import Prediction
 from ..targets import as_columns, check_finite
 
@@ -24,6 +26,7 @@ class Likelihood(nn.Module, ABC):
         super().__init__()
         if min(width, num_functions) < 1:
             raise ValueError(f"{type(self).__name__} needs at least one output, got {num_functions}.")
+        check_limit(num_functions, MAX_OUTPUTS, "classes or outputs", "if labels are identifiers, renumber them from 0")
         self.width, self.num_functions, self.num_outputs = width, num_functions, num_outputs
         self.flat = width == 1
 
@@ -77,9 +80,9 @@ class Likelihood(nn.Module, ABC):
         self.flat = bool(state)
 
     def _columns(self, y: Tensor, f: Tensor) -> Tensor:
-        """Targets as (B, `width`). Reading their values waits for the GPU, so it follows Pyro's validation."""
+        """Targets as (B, `width`)."""
         columns = as_columns(y, self.width, f.shape[-2])
-        if dist.is_validation_enabled() and not torch.jit.is_tracing():
+        if is_validating():
             self.check(columns)
         return columns
 

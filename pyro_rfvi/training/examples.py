@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -20,10 +20,12 @@ class Examples(ABC):
     """Labelled examples, with all their `targets` at hand on the CPU.
 
     :param batch_size: that of the user's DataLoader, if they passed one.
+    :param shape: that of one example's inputs, if it is known.
     """
 
     targets: Tensor
     batch_size: int | None
+    shape: inputs.Shape | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -202,9 +204,8 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
     """Any data argument as `Examples`."""
     batches = datasets.Batches(data, preprocess, batch_size)
     if batches.whole is not None:
-        targets = batches.targets().detach()
-        _check_finite(batches)
-        return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]))
+        targets, shape, _ = _scan(batches)
+        return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]), shape=shape)
     if isinstance(data, torch_data.DataLoader) and _reads_every_row_once(data):
         sampler = data.sampler
         rows = (
@@ -225,16 +226,26 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
         return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
     if distributed.world_size() > 1:
         raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
-    read_once = inputs.collect(
-        {"y": y.detach().cpu(), "size": torch.tensor([len(y)], device="cpu")} for _, y in batches
-    )
-    return Stream(read_once["y"], int(read_once["size"][0]), batches, len(read_once["size"]))
+    targets, shape, sizes = _scan(batches)
+    return Stream(targets, sizes[0], batches, len(sizes), shape=shape)
 
 
-def _check_finite(batches: datasets.Batches) -> None:
-    for x, _ in batches:
-        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in inputs.tensors(x)):
-            raise ValueError("The inputs hold NaN or infinite values: fill them in, or drop those rows.")
+def _scan(batches: datasets.Batches) -> tuple[Tensor, inputs.Shape | None, list[int]]:
+    """One pass that checks every input. It gives the targets, the inputs' shape, and each batch's size."""
+    shapes: list[inputs.Shape | None] = []
+    sizes = []
+
+    def targets() -> Iterator[Tensor]:
+        row = 0
+        for x, y in batches:
+            inputs.check_values(x, first_row=row)
+            row += len(y)
+            sizes.append(len(y))
+            if (shape := inputs.shape_of(x)) not in shapes:
+                shapes.append(shape)
+            yield y.detach().cpu()
+
+    return inputs.collect(targets()), inputs.common_shape(shapes), sizes
 
 
 def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
@@ -253,8 +264,14 @@ def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
 def _rows(dataset: Any, rows: Tensor | None, batch_size: int | None, options: dict[str, Any]) -> Rows:
     rows = torch.arange(len(dataset), device="cpu") if rows is None else rows
     examples = Rows(rows, batch_size, dataset, rows, options)
+    if not len(rows):
+        raise ValueError("The data have no rows.")
     listed = _listed_targets(dataset)
-    return replace(examples, targets=datasets.Batches(examples.data).targets() if listed is None else listed[rows])
+    if listed is not None:
+        examples = replace(examples, targets=listed[rows])
+        return replace(examples, shape=_scan(datasets.Batches(examples._loader(rows[:8].split(1))))[1])
+    targets, shape, _ = _scan(datasets.Batches(examples.data))
+    return replace(examples, targets=targets, shape=shape)
 
 
 def _listed_targets(dataset: Any) -> Tensor | None:

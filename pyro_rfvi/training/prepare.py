@@ -1,7 +1,5 @@
 """Turning `fit`'s arguments into a run."""
 
-import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import distributed, inputs
-from ..data import Data, class_names
+from ..data import Batches, Data, Preprocess, check_columns, class_names, column_names
 from ..inputs import Inputs
-from ..likelihoods import Categorical, Likelihood
+from ..likelihoods import Likelihood
+from ..limits import MAX_FEATURES, check_limit
 from ..models import BNN, Predictor
 from ..modes import seeded
 from ..networks import cut_head, from_timm
-from . import examples, hardware, start
+from . import examples, hardware, scaling, start, task
 from .recipes import Recipe, resolve
 from .settings import Settings, default_damping, default_epochs, default_rates
 from .splits import Splits
@@ -40,6 +39,7 @@ def prepare(
     accumulate: int = 1,
     augment: Callable[[Any], Inputs] | None = None,
     freeze_backbone: bool = False,
+    standardize: bool = True,
     device: torch.device | str | None = None,
     precision: str = "auto",
     compile: bool | str = False,
@@ -58,6 +58,7 @@ def prepare(
     :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
     :param freeze_backbone: train the last layer only, with BatchNorm frozen too. A last layer that predicts
         the data well already moves the less the fewer they are, unless `lr` is given.
+    :param standardize: give an untrained network a fixed first layer that standardises inputs far from unit size.
     :param device: by default a GPU if there is one.
     :param precision: the backbone's in training steps: "auto", "float32" or "bfloat16".
     :param compile: run the backbone's training steps through `torch.compile`; a string names the backend.
@@ -85,13 +86,19 @@ def prepare(
         x, y = data.first_batch()
         backbone, linear = _cut_head(network, x)
         if timm_name is not None:
-            linear = nn.Linear(linear.in_features, _outputs_needed(data.targets, names, likelihood))
-        likelihood = _choose_likelihood(likelihood, class_weight, data.targets, linear.out_features)
+            scaling.check_normalized(x, timm_name)
+            linear = nn.Linear(linear.in_features, task.outputs_needed(data.targets, names, likelihood))
+        check_limit(linear.in_features, MAX_FEATURES, "inputs to the last layer", "pool them, or add a narrower layer")
+        likelihood = task.choose_likelihood(likelihood, class_weight, data.targets, linear.out_features)
         recipe = resolve(method, likelihood)
+        if recipe.name == "tfvi-gp" and not (isinstance(x, Tensor) and x.is_floating_point()):
+            raise ValueError(
+                f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(x)}: for tokens use "rfvi".'
+            )
         if isinstance(validation, int | float | np.number):
             validation = float(validation)
         elif validation is not None:
-            validation = examples.read(validation, preprocessing)
+            validation = _read_validation(validation, preprocessing, column_names(train), names)
         splits = Splits.of(data, validation, likelihood, seed)
 
         size = len(splits.train)
@@ -106,6 +113,9 @@ def prepare(
         pretrained = fits or timm_name is not None or start.looks_pretrained(bnn.backbone)
         if freeze_backbone:
             bnn.backbone.requires_grad_(False)
+        is_trained = freeze_backbone and start.is_trained(linear, bnn, h, y)
+        if standardize and not (pretrained or is_trained):
+            scaling.standardize_inputs(bnn, x, splits.sample)
         if member and not pretrained:
             start.reinitialize(bnn)
         hardware.try_channels_last(bnn, inputs.take(x, slice(2)))
@@ -117,7 +127,11 @@ def prepare(
             "pretrained": pretrained,
             "precision": precision,
             "freeze_backbone": freeze_backbone,
+            "input_shape": _input_shape(data, splits.validation),
+            "columns": column_names(train),
         }
+        if isinstance(validation, examples.Examples):
+            bnn.features(inputs.take(validation.first_batch()[0], slice(2)))  # a wrong shape shows before training
 
         if batch_size is None:
             batch_size = data.batch_size or min(max(size // 16, 32), 128)
@@ -126,8 +140,7 @@ def prepare(
         rates = default_rates(bnn, optimizer, pretrained, fits) if lr is None else (lr, lr)
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
-        is_add_on = freeze_backbone and lr is None and start.is_trained(linear, bnn, h, y)
-        damping = default_damping(bnn, rates[1]) if is_add_on else 1.0
+        damping = default_damping(bnn, rates[1]) if is_trained and lr is None else 1.0
         settings = Settings(epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping)
         return Trainer(bnn, recipe, settings, splits, run_seed, augment)
 
@@ -149,32 +162,25 @@ def _cut_head(network: nn.Module, x: Inputs) -> tuple[nn.Module, nn.Linear]:
         raise
 
 
-def _outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | None) -> int:
-    if likelihood is not None:
-        return likelihood.num_outputs
-    if y.is_floating_point():
-        return y.shape[1:].numel()
-    return max(int(y.max()) + 1, len(names or ()))
+def _input_shape(train: examples.Examples, validation: examples.Examples | None) -> inputs.Shape | None:
+    """What predictions will accept. Images may be validated, and so used, at another size than they are trained at."""
+    shapes = [train.shape, None if validation is None else validation.shape]
+    are_images = all(shape is not None and len(shape) > 2 for shape in shapes)
+    common = inputs.common_shape(shapes) if are_images else None
+    return common if common and common[0] is not None else train.shape
 
 
-def _choose_likelihood(given: Likelihood | None, class_weight: Any, y: Tensor, num_outputs: int) -> Likelihood:
-    if given is not None and not isinstance(given, Likelihood):
-        raise TypeError(f"likelihood must be an instance such as likelihoods.Poisson(), got {given!r}.")
-    likelihood = start.infer_likelihood(y, num_outputs) if given is None else copy.deepcopy(given)
-    likelihood.check(y)
-    if isinstance(likelihood, Categorical):
-        labels, counts = y.unique(return_counts=True)
-        if len(labels) < 2:
-            raise ValueError(f"Every label is {labels[0].item()}: a classifier needs examples of at least 2 classes.")
-        if (counts == 1).any():
-            warnings.warn(
-                f"Classes {labels[counts == 1].tolist()} have one example each, too few to learn.",
-                stacklevel=2,
-            )
-    if class_weight is None:
-        return likelihood
-    if not isinstance(likelihood, Categorical):
-        raise ValueError(f"class_weight needs class labels, and the likelihood is {type(likelihood).__name__}.")
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        class_weight = start.balanced_weights(y, likelihood.num_outputs)
-    return Categorical(likelihood.num_outputs, class_weight)
+def _read_validation(
+    data: Data, preprocessing: Preprocess, columns: list[str] | None, names: list[str] | None
+) -> examples.Examples:
+    try:
+        check_columns(data, columns)
+        held_out = examples.read(data, preprocessing)
+    except (TypeError, ValueError) as error:
+        error.add_note("This is about the data given as validation=.")
+        raise
+    own_names = class_names(data)
+    if names is None or own_names in (None, names):
+        return held_out
+    # Its classes are matched to the model's by name, as `evaluate` matches them.
+    return examples.read(Batches(data, preprocessing, classes=names))

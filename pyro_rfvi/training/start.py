@@ -1,33 +1,13 @@
-"""Where training starts: the likelihood, the targets' units, and what the network knows already."""
+"""Where training starts: the targets' units, and what the network knows already."""
 
 import torch
 from torch import Tensor, nn
 
-from ..likelihoods import Categorical, Gaussian, Likelihood
+from ..likelihoods import Gaussian, Poisson
 from ..models import BNN
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
-
-
-def infer_likelihood(y: Tensor, num_outputs: int) -> Likelihood:
-    """Float targets regress, and integer ones classify."""
-    width = y.shape[1:].numel()
-    if y.is_floating_point() and width == num_outputs:
-        return Gaussian(width)
-    if not y.is_floating_point() and width == 1 and num_outputs > 1:
-        return Categorical(num_outputs)
-    raise ValueError(
-        f"Cannot tell the task from {y.dtype} targets of shape {tuple(y.shape)} and a network with {num_outputs} "
-        "outputs. Pass integer labels with an output for each class, floats with an output for each column, "
-        "or likelihood=."
-    )
-
-
-def balanced_weights(y: Tensor, num_classes: int) -> Tensor:
-    """Class weights that make all classes count alike, and average 1 over the examples."""
-    counts = y.reshape(-1).long().bincount(minlength=num_classes)
-    return len(y) / (counts.count_nonzero() * counts.clamp_min(1))
 
 
 @torch.no_grad()
@@ -39,7 +19,13 @@ def adopt_targets(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> bool:
     likelihood, loc = bnn.likelihood, bnn.posterior.loc
     f = bnn.head().mean(h)
     if not isinstance(likelihood, Gaussian):
-        return bool(likelihood.misfit(f, y) < 0.7 * likelihood.misfit(torch.zeros_like(f), y))
+        fits = bool(likelihood.misfit(f, y) < 0.7 * likelihood.misfit(torch.zeros_like(f), y))
+        if isinstance(likelihood, Poisson):
+            log_mean = targets.reshape(len(targets), -1).double().mean(0).clamp_min(1e-3).log().to(f)
+            if not likelihood.misfit(f, y) < likelihood.misfit(log_mean.expand_as(f), y):
+                loc[:, -1] = log_mean  # from a rate of 1, large counts would throw the first steps far off
+                return False
+        return fits
     likelihood.standardize(targets)
     width, shift, unit = likelihood.width, likelihood.shift, likelihood.unit
     errors = (f[:, :width] - y.reshape(-1, width).to(unit)) / unit
