@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..predictions import RealPrediction
-from ..targets import as_columns
+from ..targets import as_columns, check_reachable
 from .base import Likelihood
 
 Noise: TypeAlias = float | Literal["learned", "input"]
@@ -70,6 +70,7 @@ class Gaussian(Likelihood):
         return torch.addcmul(self.shift, self.unit, f if f.shape[-1] == self.width else f[..., : self.width])
 
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
+        check_reachable(y, f, self.shift, self.unit)
         return super().conform(y, f.detach().to(self.shift.dtype))
 
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:

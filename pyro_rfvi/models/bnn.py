@@ -185,6 +185,7 @@ class BNN(LastLayerNetwork, PyroModule):
             return
         if y is None and torch.is_grad_enabled() and any(prior.relative for prior in self.priors):
             raise ValueError("A relative kl_weight needs y under the BNN's own likelihood: pass y, or use a number.")
+        inputs.check_step(x)
         register_parameters(self, self._pyro_name)
         # Evaluating the loss is not training, and must leave BatchNorm's statistics alone.
         with nullcontext() if torch.is_grad_enabled() else evaluating(self.backbone):

@@ -83,6 +83,7 @@ class LastLayerNetwork(Predictor):
 
     def _checked_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
         x = self.as_inputs(x)
+        inputs.check(x, self.recipe.get("input_shape"))
         try:
             h = self._as_features(inputs.call(self.backbone, x, weights), x)
         except RuntimeError as error:
@@ -92,8 +93,8 @@ class LastLayerNetwork(Predictor):
 
     @staticmethod
     def _finite(h: Tensor) -> Tensor:
-        if not h.sum().isfinite():
-            raise ValueError("The features are not finite: the inputs hold NaN or infinity, or training diverged.")
+        if not torch.linalg.vector_norm(h).item() < 1e18:  # larger ones overflow when they are squared
+            raise ValueError("The features are huge or not finite: check the inputs, and whether training diverged.")
         return h
 
     def _as_features(self, h: Any, x: Inputs) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration import Calibration
-from ..data import Batches, Data, Preprocess
+from ..data import Batches, Data, Preprocess, check_columns
 from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..predictions import Prediction
@@ -43,6 +43,7 @@ class Predictor(nn.Module):
 
     def batches(self, data: Data, batch_size: int | None = None) -> Batches:
         """Any data argument as batches of tensors for this model."""
+        check_columns(data, self.recipe.get("columns"))
         return Batches(data, self.preprocessing, batch_size, self.class_names, self.calibration.scale.is_cpu)
 
     @torch.no_grad()
