@@ -2,6 +2,7 @@
 
 from . import baselines, contexts, guides, likelihoods, networks, priors
 from .evaluation import evaluate, function_draws, plots, to_arviz
+from .folders import ImageFolder
 from .models import BNN, Ensemble
 from .optim import FusedOptim
 from .recorded import RecordedELBO
@@ -13,6 +14,7 @@ __all__ = [
     "BNN",
     "Ensemble",
     "FusedOptim",
+    "ImageFolder",
     "Recipe",
     "RecordedELBO",
     "Trajectory",

@@ -1,9 +1,10 @@
-"""From a PIL image to the tensor that a pretrained network expects."""
+"""From a file or a PIL image to the tensor that a pretrained network expects."""
 
 from __future__ import annotations
 
 import sys
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -44,22 +45,36 @@ class Preprocessing:
 
     def __call__(self, image: Image) -> Tensor:
         """Turn one image upright, then convert, resize, crop and normalise it: (C, H, W), on the CPU."""
-        from PIL import ImageOps
         from timm.data import create_transform
 
         if not is_image(image):
             raise TypeError(f"Expected a PIL image, got {type(image).__name__}; open files with PIL.Image.open.")
-        image = _convert(ImageOps.exif_transpose(image), _MODES[self.input_size[0]])
+        image = _as_shown(image, _MODES[self.input_size[0]])
         with torch.device("cpu"):
             return create_transform(**asdict(self))(image)
 
 
-def _convert(image: Image, mode: str) -> Image:
-    """Convert to an 8-bit mode, dropping transparency as timm's and torchvision's loaders do."""
+def open_image(path: Path) -> Image:
+    """The picture in a file as a viewer shows it: upright, and in RGB."""
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            is_16_bit = image.mode == "I" and image.format in ("PNG", "PPM")
+            return _as_shown(image.convert("I;16") if is_16_bit else image, "RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"Cannot read the image {path} ({error}): save it again, or remove it.") from error
+
+
+def _as_shown(image: Image, mode: str) -> Image:
+    """Turn an image upright, and convert it to an 8-bit mode with white behind what is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
     if image.mode in ("I", "F"):
         raise ValueError(f"An image of mode {image.mode!r} has no fixed range; scale it to 8 bits first.")
     if image.mode.startswith("I;16"):  # PIL would clip at 255, and turn most of the picture white
         image = image.convert("I").point(lambda value: value / 257)
-    elif "transparency" in image.info:  # PIL warns if a palette with alpha skips this step
-        image = image.convert("RGBA")
+    elif image.has_transparency_data:  # without its alpha, a black drawing on nothing is all black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
