@@ -27,7 +27,7 @@ from .draws import function_draws, output_indices, output_names
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["accuracy_coverage", "functions", "history", "novelty", "reliability"]
+__all__ = ["accuracy_coverage", "errors", "functions", "history", "novelty", "reliability"]
 
 _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 1}
 
@@ -105,6 +105,20 @@ def accuracy_coverage(p: Classification, y: Any, *, label: str | None = None, ax
     ax.plot(_array(curve.coverage), _array(curve.accuracy), label=_plain(label))
     ax.set_xlim(0, 1.02)
     return _finish(ax, "Coverage: share answered, surest first", "Accuracy")
+
+
+def errors(
+    p: ValuePrediction, y: Any, *, level: float = 0.95, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each predicted value, with its interval at `level`, against its target. A bar off the diagonal is a miss."""
+    if not isinstance(_checked(p), ValuePrediction):
+        raise TypeError(f"Errors need a prediction of values, got a {type(p).__name__}.")
+    targets, mean, low, high = (_array(values).ravel() for values in (p.targets(y), p.mean, *p.interval(level)))
+    ax = _axes(ax)
+    ax.plot(*2 * [[targets.min(), targets.max()]], **_GUIDE)
+    (dots,) = ax.plot(targets, mean, ".", markersize=4, alpha=0.7, label=_plain(label))
+    ax.vlines(targets, low, high, color=dots.get_color(), alpha=0.2, linewidth=0.8)
+    return _finish(ax, "Target", f"Mean and {100 * level:g}% interval")
 
 
 def functions(

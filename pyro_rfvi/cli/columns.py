@@ -1,0 +1,101 @@
+"""Deciding what each column of a training table is: the target, an identifier, or an input of some kind."""
+
+import re
+
+import pandas as pd
+
+from .cells import Spelling, spellings
+from .messages import listed, note
+
+_ID_NAME = re.compile(
+    r"(.*[\W_])?(id|uuid|guid|no|nr|number)\.?|id[\W_].*|index|idx|key|row|#|unnamed:? \d+|__index_level_\d+__",
+    re.IGNORECASE,
+)
+
+
+def guess_role(cells: pd.Series, spelling: Spelling) -> str:
+    """One of "number", "date", "text", "empty" and "id", which also covers names and free text."""
+    kind, name = spelling.kind(cells), str(cells.name)
+    if kind in ("empty", "date"):
+        return kind
+    filled = cells[cells != ""]
+    if filled.nunique() > 0.9 * len(filled):
+        is_named_so = _ID_NAME.fullmatch(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
+        if kind == "text" or (is_named_so and not filled.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()):
+            return "id"
+    if len(cells) >= 10 and cells.iloc[0] in ("0", "1") and (pd.to_numeric(cells, "coerce").diff()[1:] == 1).all():
+        raise ValueError(
+            f"{name!r} counts the rows: pass --id {name!r} if it only names them, or --number {name!r} to use it."
+        )
+    return kind
+
+
+def read_input(cells: pd.Series, role: str, spelling: Spelling) -> pd.Series:
+    """A training column as the estimators take it. The role "category" is text that is taken as it is written."""
+    if role == "number":
+        return spelling.numbers(cells, f", or --category {cells.name!r}, or --ignore {cells.name!r}")
+    if role == "date":
+        return spelling.dates(cells)
+    values = [cell for cell in cells.unique() if role == "category" or not spelling.is_gap(cell)]
+    if role != "category" and (alike := next((group for group in spellings(values) if len(group) > 1), None)):
+        raise ValueError(
+            f"{cells.name!r} has the values {listed(alike)}: spell them alike, or pass --category {cells.name!r} "
+            "to keep them apart."
+        )
+    return spelling.categories(cells, values).astype("category")
+
+
+def read_target(cells: pd.Series, spelling: Spelling, task: str | None, as_written: bool) -> pd.Series:
+    """Floats for a regression, or else categories. Either may have gaps."""
+    kind, name = spelling.kind(cells), cells.name
+    if kind == "empty" and not as_written:
+        raise ValueError(f"The target {name!r} has no values: fill it in, or pass another --target.")
+    if task == "regression":
+        return spelling.numbers(cells)
+    if task is None and kind == "number" and not as_written:
+        numbers = spelling.numbers(cells, ", or --task classification")
+        if _are_amounts(numbers.dropna()):
+            return numbers
+    if kind == "number" and not as_written:  # "1" and "1.0" are one class
+        classes = [group[0] for group in spellings([cell for cell in cells.unique() if not spelling.is_gap(cell)])]
+        labels = spelling.categories(cells, classes).astype("category")
+    else:
+        labels = read_input(cells, "category" if as_written else "text", spelling)
+    counts = labels.value_counts()
+    if len(counts) < 2:
+        raise ValueError(f"The target {name!r} has one class, {listed(counts.index)}: a classifier needs at least 2.")
+    if len(counts) > max(counts.sum() / 2, 5):
+        raise ValueError(
+            f"The target {name!r} has {len(counts)} classes in {counts.sum()} rows: pass another --target."
+        )
+    _check_gaps_are_no_class(cells[labels.isna()], counts, spelling)
+    if lone := list(counts.index[counts == 1]):
+        note(f"Warning: the classes {listed(lone)} have one row each, too few to learn.")
+    return labels
+
+
+def _are_amounts(numbers: pd.Series) -> bool:
+    """Whether a numeric target is one of amounts, rather than of classes. An error if it could be either."""
+    distinct = numbers.nunique()
+    if distinct == 1:
+        raise ValueError(f"The target {numbers.name!r} is always {numbers.iloc[0]:g}: there is nothing to learn.")
+    if (numbers % 1).any() or distinct > min(max(len(numbers) / 5, 20), 1000):
+        return True
+    if distinct > 2:
+        raise ValueError(
+            f"The target {numbers.name!r} holds {distinct} whole numbers from {numbers.min():g} to {numbers.max():g}, "
+            "which could be classes or amounts: pass --task classification or --task regression."
+        )
+    return False
+
+
+def _check_gaps_are_no_class(gaps: pd.Series, classes: pd.Series, spelling: Spelling) -> None:
+    """NA may be North America, if it is nearly as common as a class, or stands among other abbreviations."""
+    among_codes = any(re.fullmatch("[A-Z]{2,4}", name) and name not in ("YES", "NO", "TRUE") for name in classes.index)
+    for word, count in gaps.value_counts().items():
+        is_declared = spelling.is_gap(word, words=())
+        if word.isalpha() and not is_declared and (among_codes or count >= classes.min() / 2):
+            raise ValueError(
+                f"The target {gaps.name!r} has {word!r} in {count} rows: pass --missing {word} to leave them out, "
+                f"or --category {gaps.name!r} if it is a class."
+            )
