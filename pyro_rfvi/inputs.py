@@ -110,7 +110,8 @@ def check(x: Inputs, shape: Shape | None) -> None:
                 f"The model was trained on inputs of shape ({expected}), got a batch of {tuple(x.shape)}: give them "
                 "that size and order of dimensions, and a single example a first dimension of 1."
             )
-    check_values(x)
+    if not torch.compiler.is_exporting():  # a traced program cannot branch on values
+        check_values(x)
 
 
 def is_validating() -> bool:

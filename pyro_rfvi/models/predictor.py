@@ -41,6 +41,12 @@ class Predictor(nn.Module):
         """
         return self._predict(x, self.raw_prediction, batch_size)
 
+    def predictor(self) -> nn.Module:
+        """A snapshot for serving and export: a plain module from x to (probs, novelty) or (mean, std, novelty)."""
+        from .serving import PlainPredictor
+
+        return PlainPredictor(self)
+
     def batches(self, data: Data, batch_size: int | None = None) -> Batches:
         """Any data argument as batches of tensors for this model."""
         check_columns(data, self.recipe.get("columns"))

@@ -60,7 +60,7 @@ class ValuePrediction(Prediction):
 
     @property
     def doubt(self) -> Tensor:
-        return (1 + self.aleatoric / self.epistemic).reciprocal().reshape(len(self), -1).mean(-1)
+        return (1 + self.aleatoric / self.epistemic).reciprocal().reshape(self.loc.shape[1:]).mean(-1)
 
     def log_prob(self, y: Any) -> Tensor:
         by_component = self._log_probs(self.targets(y)).sum(-1)
