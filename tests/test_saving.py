@@ -190,6 +190,13 @@ def test_a_network_with_code_is_passed_in_and_left_untouched(path):
         rfvi.load(path)
 
 
+def test_the_scaling_that_fit_adds_comes_back(path):
+    x, y = blobs()
+    bnn = rfvi.fit(networks.mlp(4, 3), (1000 * x, y), epochs=2, progress=False)
+    for network in (None, networks.mlp(4, 3), bnn.backbone):
+        assert round_trip(bnn, 1000 * x, path, network).backbone.network[0].unit.min() > 100
+
+
 def test_an_ensemble_of_different_backbones_takes_a_list(path):
     x, _ = blobs(8)
     ensemble = Ensemble(BNN(Custom(width), 3, likelihoods.Categorical(3), 8) for width in (5, 6))

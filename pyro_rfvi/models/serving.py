@@ -33,12 +33,14 @@ class PlainPredictor(nn.Module):
         super().__init__()
         with torch.no_grad(), seeded(0, model.calibration.scale.device):
             self.model = _snapshot(model)
-        self.output_names = ["probs", "novelty"] if model.likelihood.is_discrete else ["mean", "std", "novelty"]
+        self.fields = ("probs", "novelty") if model.likelihood.is_discrete else ("mean", "std", "novelty")
+        # For ONNX, whose exporter writes a broken file if an output is named like an operation, as "mean" is.
+        self.output_names = [f"y_{name}" if name in ("mean", "std") else name for name in self.fields]
         self.requires_grad_(False).eval()
 
     def forward(self, x: Inputs) -> tuple[Tensor, ...]:
         prediction = self.model.predict(x)
-        return tuple(getattr(prediction, name) for name in self.output_names)
+        return tuple(getattr(prediction, name) for name in self.fields)
 
 
 class _InOnePass(Predictor):

@@ -6,17 +6,19 @@ from typing import Any
 from torch import nn
 
 from ..networks.cut import Backbone, Tap
+from ..networks.standardize import Standardize
 from . import layers
 
 
 def describe(backbone: nn.Module) -> dict[str, Any]:
     """`plan` is None unless a trial shows that it rebuilds this very architecture."""
-    network = backbone.network if type(backbone) is Backbone else backbone
+    network, first = _unwrapped(backbone)
     taps = [name for name, layer in network.named_modules() if isinstance(layer, Tap)]
     description = {
         "name": type(network).__name__,
         "head": taps[0] if network is not backbone else None,
         "num_features": backbone.num_features if network is not backbone else None,
+        "standardize": None if first is None else first.shape,
         "outline": layers.outline(backbone),
         "plan": _plan(network),
     }
@@ -34,7 +36,7 @@ def build(description: dict[str, Any], given: nn.Module | None = None) -> nn.Mod
     """The backbone, still without its saved weights. `given` is copied."""
     plan, name = description["plan"], description["name"]
     if given is not None:
-        network = copy.deepcopy(given.network if type(given) is Backbone else given)
+        network = copy.deepcopy(_unwrapped(given)[0])
     elif plan is None:
         raise ValueError(
             f"This model's network is a {name} with code or settings of its own, and a file holds no code: "
@@ -55,6 +57,16 @@ def mismatch(detail: str) -> ValueError:
         f"The network does not match the saved one: {detail}. Pass one that is built like the network given to fit "
         "or from_network, or like the backbone given to BNN."
     )
+
+
+def _unwrapped(backbone: Any) -> tuple[nn.Module, Standardize | None]:
+    """The user's network, and the layer that `fit` may have put before it."""
+    if type(backbone) is not Backbone:
+        return backbone, None
+    network: Any = backbone.network
+    if type(network) is nn.Sequential and list(network._modules) == ["0", "1"] and type(network[0]) is Standardize:
+        return network[1], network[0]
+    return network, None
 
 
 def _plan(network: Any) -> dict[str, Any] | None:
@@ -88,7 +100,10 @@ def _cut(network: nn.Module, description: dict[str, Any]) -> Backbone:
         head = nn.Linear(width, head.out_features, device="meta")
     if not isinstance(head, nn.Linear) or head.in_features != width:
         raise mismatch(f"its layer {name!r} is {head or 'missing'}, not a last Linear layer with {width} inputs")
-    return Backbone(network, head)
+    backbone = Backbone(network, head)
+    if description["standardize"] is not None:
+        backbone.network = nn.Sequential(Standardize(description["standardize"]), backbone.network)
+    return backbone
 
 
 def _settings(backbone: nn.Module) -> list[Any]:

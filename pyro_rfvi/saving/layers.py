@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..networks.cut import Tap
+from ..networks.standardize import Standardize
 
 _DROPOUTS = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 _ACTIVATIONS = "CELU ELU GELU Hardsigmoid Hardswish Hardtanh LeakyReLU Mish PReLU ReLU ReLU6 SELU SiLU Sigmoid Tanh"
@@ -14,7 +15,8 @@ _SPATIAL = "AdaptiveAvgPool AdaptiveMaxPool AvgPool BatchNorm Conv InstanceNorm 
 _NAMES = [*_DROPOUTS, *_ACTIVATIONS.split(), *_OTHERS.split()]
 _NAMES += [f"{name}{rank}d" for name in _SPATIAL.split() for rank in (1, 2, 3)]
 
-LAYERS: dict[str, type[nn.Module]] = {name: getattr(nn, name) for name in _NAMES} | {"Tap": Tap}
+LAYERS: dict[str, type[nn.Module]] = {name: getattr(nn, name) for name in _NAMES}
+LAYERS |= {"Standardize": Standardize, "Tap": Tap}
 BLOCKS = ("BasicBlock", "Bottleneck")
 """torchvision's residual blocks. Like a `Sequential`, they only call their children."""
 

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 from .. import distributed, inputs, state
 from ..data import Batches
 from ..files import to_json
-from .examples import Examples, Stream, Tensors
+from ..modes import seeded
+from .examples import Examples, Stream
 
 if TYPE_CHECKING:
     from .trainer import Trainer
-
-MAX_READ = 1024
-"""Of a Dataset's inputs, only this many are compared: reading them all could take as long as an epoch."""
 
 
 def of_run(run: "Trainer") -> dict[str, Any]:
@@ -60,13 +58,15 @@ def differences(saved: dict[str, Any], found: dict[str, Any]) -> list[str]:
 
 def _of_examples(examples: Examples) -> str:
     """Inputs that change from one reading to the next, as randomly cropped images do, are left out."""
-    targets = [] if isinstance(examples, Stream) else [examples.targets]
-    if not isinstance(examples, Tensors):
-        firsts = {_of_batches([examples.first_batch()]) for _ in range(2)}
-        if len(firsts) > 1 or isinstance(examples, Stream):
-            return _digest(targets, [len(examples), firsts.pop() if len(firsts) == 1 else None])
-        examples = examples.subset(torch.arange(0, len(examples), -(-len(examples) // MAX_READ), device="cpu"))
-    return _digest(targets, _of_batches(Batches(examples.data)))
+    if _of_batches([examples.first_batch()]) == _of_batches([examples.first_batch()]):
+        return _of_batches(Batches(examples.data))
+    if not isinstance(examples, Stream):
+        return _digest([examples.targets])
+    firsts = set()
+    for _ in range(2):  # a sampler's order repeats only if torch's generator is what draws it
+        with seeded(0, torch.device("cpu")):
+            firsts.add(_digest([examples.first_batch()[1]]))
+    return _digest([examples.targets] if len(firsts) == 1 else [], len(examples))
 
 
 def _of_batches(batches: Iterable[Any]) -> str:
