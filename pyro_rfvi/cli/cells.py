@@ -80,7 +80,8 @@ class Spelling:
         return _each(cells, category)
 
     def _is_declared_gap(self, cell: str) -> bool:
-        return bool(self.missing) and gist(cell) in map(gist, self.missing)
+        forms = (cell, cell.replace(",", ".")) if self.decimal == "," else (cell,)
+        return any(gist(form) == gist(word) for word in self.missing for form in forms)
 
     def _parsed(self, cells: pd.Series, parse: Callable[[str], Any]) -> pd.Series:
         def value(cell: str) -> Any:

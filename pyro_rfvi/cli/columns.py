@@ -18,14 +18,15 @@ def guess_role(cells: pd.Series, spelling: Spelling) -> str:
     kind, name = spelling.kind(cells), str(cells.name)
     if kind in ("empty", "date"):
         return kind
-    filled = cells[cells != ""]
-    if filled.nunique() > 0.9 * len(filled):
-        is_named_so = _ID_NAME.fullmatch(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
-        if kind == "text" or (is_named_so and not filled.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()):
-            return "id"
-    if len(cells) >= 10 and cells.iloc[0] in ("0", "1") and (pd.to_numeric(cells, "coerce").diff()[1:] == 1).all():
+    filled, words = cells[cells != ""], re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    are_whole = kind == "number" and not filled.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()
+    if filled.nunique() > 0.9 * len(filled) and (kind == "text" or (are_whole and _ID_NAME.fullmatch(words))):
+        return "id"
+    counts_rows = are_whole and len(cells) >= 10 and (pd.to_numeric(cells, "coerce").diff().iloc[1:] == 1).all()
+    if counts_rows or (are_whole and re.fullmatch(r"(.*[\W_])?id", words, re.IGNORECASE)):
         raise ValueError(
-            f"{name!r} counts the rows: pass --id {name!r} if it only names them, or --number {name!r} to use it."
+            f"{name!r} may only name the rows or their groups: pass --id {name!r} if so, or else learn from it with "
+            f"--number {name!r} or --category {name!r}."
         )
     return kind
 
@@ -52,13 +53,11 @@ def read_target(cells: pd.Series, spelling: Spelling, task: str | None, as_writt
         raise ValueError(f"The target {name!r} has no values: fill it in, or pass another --target.")
     if task == "regression":
         return spelling.numbers(cells)
-    if task is None and kind == "number" and not as_written:
-        numbers = spelling.numbers(cells, ", or --task classification")
-        if _are_amounts(numbers.dropna()):
+    if kind == "number" and not as_written:
+        numbers = spelling.numbers(cells, f", or --category {name!r}")
+        if task is None and _are_amounts(numbers.dropna()):
             return numbers
-    if kind == "number" and not as_written:  # "1" and "1.0" are one class
-        classes = [group[0] for group in spellings([cell for cell in cells.unique() if not spelling.is_gap(cell)])]
-        labels = spelling.categories(cells, classes).astype("category")
+        labels = cells.groupby(numbers).transform("min").astype("category")  # so 1 and 1.0 are one class
     else:
         labels = read_input(cells, "category" if as_written else "text", spelling)
     counts = labels.value_counts()

@@ -93,7 +93,18 @@ def _read_text(
         )
     if header.lines:
         note(f"The header of {path} is on line {header.lines + 1}; what is above it is left out.")
-    return cells[(cells != "").any(axis=1)].iloc[1:].set_axis(names, axis=1)
+    return _without_empty_rows(cells).iloc[1:].set_axis(names, axis=1)
+
+
+def _without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
+    """In a table of one column, an empty line between two others is a missing value, and stays."""
+    filled = (cells != "").any(axis=1)
+    inside = filled.cummax() & filled[::-1].cummax()
+    if cells.shape[1] == 1:
+        return cells[inside]
+    if count := (inside & ~filled).sum():
+        note(f"Left out {count} rows whose cells are all empty.")
+    return cells[filled]
 
 
 def _find_header(text: str, wanted: Names) -> Header:
