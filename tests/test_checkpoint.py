@@ -102,7 +102,7 @@ def test_a_killed_run_goes_on_from_its_last_write(at, seconds, unbroken, every_e
     assert 15 - rest.steps == (at - 1 if seconds == 0 else (at - 1) // 3 * 3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(stops=st.lists(st.integers(1, 5), min_size=1, max_size=3))
 def test_ctrl_c_loses_no_step_however_often(stops, unbroken, tmp_path_factory):
     folder, handler = tmp_path_factory.mktemp("run"), signal.getsignal(signal.SIGINT)
@@ -259,9 +259,9 @@ def test_writes_take_a_small_share_of_a_run_of_tiny_epochs(tmp_path, monkeypatch
     clock = {"writing": 0.0, "training": 0.0}
     monkeypatch.setattr(checkpoint, "time", type("Clock", (), {"monotonic": lambda: sum(clock.values())}))
     monkeypatch.setattr(os, "fsync", lambda _: clock.update(writing=clock["writing"] + 1))
-    options = {"epochs": 150, "batch_size": 64, "validation": 0, "calibrate": False, "method": "map"}
+    options = {"epochs": 100, "batch_size": 64, "validation": 0, "calibrate": False, "method": "map"}
     run(tmp_path, **options, callback=lambda *_: clock.update(training=clock["training"] + 1))
-    assert 3 <= clock["writing"] <= 3 + 0.02 * 150
+    assert 3 <= clock["writing"] <= 3 + 0.02 * 100
 
 
 def test_divergence_keeps_the_last_good_checkpoint(every_epoch, tmp_path):

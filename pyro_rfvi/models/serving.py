@@ -49,12 +49,12 @@ class _InOnePass(Predictor):
         return self._calibrated(self.raw_prediction(x))
 
 
-class _Network(_InOnePass, LastLayerNetwork):  # type: ignore[misc]
+class _Network(_InOnePass, LastLayerNetwork):
     def head(self) -> Head:
         return self.posterior()
 
 
-class _Ensemble(_InOnePass, Ensemble):  # type: ignore[misc]
+class _Ensemble(_InOnePass, Ensemble):
     pass
 
 

@@ -25,7 +25,7 @@ def describe(backbone: nn.Module) -> dict[str, Any]:
     if description["plan"] is not None:
         try:
             is_faithful = _settings(build(description)) == _settings(backbone)
-        except ValueError:  # a timm network with another last layer, say
+        except Exception:  # however the trial fails, the weights can still be saved
             is_faithful = False
         if not is_faithful:
             description["plan"] = None

@@ -31,7 +31,7 @@ def of_run(run: "Trainer") -> dict[str, Any]:
         **asdict(run.settings),
         "precision": str(bnn.autocast or "float32").removeprefix("torch."),
         "processes": distributed.world_size(),
-        "augment": run.augment and getattr(run.augment, "__name__", type(run.augment).__name__),
+        "augment": getattr(run.augment, "__name__", type(run.augment).__name__) if run.augment else None,
         "data": _digest([], [data, bnn.class_names]),
         "likelihood": _digest(bnn.likelihood.buffers(), _structure(bnn.likelihood)),
         "network": _digest([], [_structure(bnn.backbone), _structure(bnn.posterior)]),
