@@ -228,6 +228,16 @@ def test_unscaled_columns_are_learned_as_well_as_scaled_ones():
         assert bnn.predict(raw_test).is_novel(0.1).float().mean() < 0.35
 
 
+@pytest.mark.parametrize("network", [networks.mlp(4, 3), nn.Linear(4, 3), Through(torch.clone, networks.mlp(4, 3))])
+def test_a_saved_model_keeps_its_standardisation_and_shape(network, tmp_path):
+    bnn, path = fit(network, (1e3 * X, Y), epochs=2), tmp_path / "model.safetensors"
+    rfvi.save(bnn, path)
+    for passed in [network] if isinstance(network, Through) else [network, None]:
+        loaded = rfvi.load(path, passed)
+        assert torch.equal(loaded.predict(1e3 * X).probs, bnn.predict(1e3 * X).probs)
+        assert loaded.recipe["input_shape"] == [4]
+
+
 def test_an_ensemble_learns_unscaled_columns():
     ensemble = rfvi.fit_ensemble(networks.mlp(4, 3), (1e4 + 1e-1 * X, Y), members=2, epochs=8, **QUIET)
     assert rfvi.evaluate(ensemble, (1e4 + 1e-1 * X, Y))["accuracy"] > 0.9
