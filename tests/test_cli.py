@@ -112,9 +112,13 @@ def test_columns_keep_their_kinds_from_training(work, tmp_path):
     assert got["novelty"][:3].tolist() == pytest.approx([got["novelty"][0]] * 3) and np.ptp(got["novelty"][:4]) > 0
 
 
-def test_too_few_data_for_the_rate_leave_the_flag_empty(work, tmp_path):
-    result = run("predict", work / "classes", work / "test.csv", "--out", tmp_path / "p.csv", "--rate", 0.0001)
-    assert "is_novel stays empty" in result.stderr and pd.read_csv(tmp_path / "p.csv")["is_novel"].isna().all()
+def test_a_small_table_is_flagged_at_the_rate_that_it_supports(tmp_path):
+    table(30, 0).drop(columns="kind").assign(y=["z", *"ab" * 14, "a"]).to_csv(data := tmp_path / "small.csv")
+    said = run("fit", data, "--target", "y", "--epochs", 3, "--out", model := tmp_path / "model").stderr
+    rate = int(re.search(r"is_novel flags about (\d+)%", said)[1]) / 100
+    assert rate > 0.05 and "'z' have one row" in said
+    expected = rfvi.load(model).predict_distribution(table(30, 0)).is_novel(rate)
+    assert predicted(model, data, tmp_path / "p.csv")["is_novel"].tolist() == expected.tolist()
 
 
 def test_the_report_scores_as_evaluate_does_and_keeps_text_as_text(work, tmp_path):
@@ -157,6 +161,8 @@ def test_the_plot_of_errors_shows_each_interval(work):
         ("predict classes test.csv --out classes --force", "also an input"),
         ("predict classes test.csv --out train.csv", "exists.*--force"),
         ("predict classes test.csv --out new --rate 5", "--rate"),
+        ("predict classes test.csv --out new --rate 0.0001", "raise the rate"),
+        ("predict classes test.csv --out new --bogus", "No such option"),
         ("predict train.csv test.csv --out new", "not a pyro-rfvi model"),
         ("predict classes . --out new", "for tables"),
         ("report classes test.csv --out new --target truth", "no column 'truth'"),
@@ -184,8 +190,8 @@ def test_images_from_folder_to_report(tmp_path, monkeypatch):
                 pixels = rng.integers(50, size=(20 + number, 30, 3)) + colours[name]
                 Image.fromarray(pixels.astype(np.uint8)).save(f"{split}/{name}/<i>{number}.PNG")
     fit = ["fit", "train", "--network", "test_vit.r160_in1k", "--epochs", 30, "--out", "model"]
-    assert "is_novel stays empty" in run(*fit).stderr
-    got = predicted("model", "test", "p.csv", "--rate", 0.25)
+    assert "is_novel flags about 20%" in run(*fit).stderr
+    got = predicted("model", "test", "p.csv")
     assert got["file"].tolist() == [f"{name}/<i>{number}.PNG" for name in ("blue", "green") for number in (0, 1)]
     assert got["label"].tolist() == ["blue", "blue", "green", "green"]
     expected = rfvi.evaluate(rfvi.load("model"), rfvi.ImageFolder("test"))

@@ -25,8 +25,8 @@ class Commands(TyperGroup):
             return super().invoke(ctx)
 
 
-def _share(value: float) -> float:
-    if not 0 < value < 1:
+def _share(value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1:
         raise typer.BadParameter(f"{value} must lie strictly between 0 and 1.")
     return value
 
@@ -52,7 +52,7 @@ Out = Annotated[Path, Option(help="The file to write.", dir_okay=False)]
 Force = Annotated[bool, Option("--force", help="Replace whatever file is at --out.")]
 Seed = Annotated[int, Option(help="Fixes the split, the first weights and the training.", min=0, max=2**32 - 1)]
 Epochs = Annotated[int | None, Option(help="By default, chosen from the size of the data.", min=1)]
-Rate = Annotated[float, Option(help="The share of ordinary inputs that are flagged as novel.", callback=_share)]
+Rate = Annotated[float | None, Option(help="The share of ordinary inputs to flag; 0.05 by default.", callback=_share)]
 Target = Annotated[str | None, _for_tables("The column to predict.", metavar="COLUMN")]
 Encoding = Annotated[str, _for_tables("The file's text encoding, such as cp1252.")]
 Decimal = Annotated[str | None, _for_tables("A comma for 1.234,5 or a point for 1,234.5.", callback=_mark)]
@@ -121,7 +121,7 @@ def predict(
     data: Data,
     out: Out,
     level: Annotated[float, _for_tables("The share of targets that an interval holds.", callback=_share)] = 0.95,
-    rate: Rate = 0.05,
+    rate: Rate = None,
     missing: Missing = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
@@ -137,10 +137,10 @@ def predict(
     from .examples import read_examples
 
     examples = read_examples(load(model), data, Spelling(encoding, decimal, date_format, missing or ()), labelled=False)
-    table = answers.tabulate(answers.predict(examples), examples.classes, level, rate)
+    p = answers.predict(examples)
+    table = answers.tabulate(p, examples.classes, level, answers.choose_rate(p, rate))
     _write(out, answers.as_csv(examples.ids, table))
-    flagged = "" if table["is_novel"].isna().any() else f", {table['is_novel'].sum()} flagged as novel"
-    typer.echo(f"{len(table)} predictions{flagged}")
+    typer.echo(f"{table['is_novel'].sum()} of {len(table)} inputs are flagged as novel.")
 
 
 @app.command()
@@ -149,7 +149,7 @@ def report(
     data: Data,
     out: Out,
     target: Annotated[str | None, _for_tables("The true answers; by default, as in `fit`.", metavar="COLUMN")] = None,
-    rate: Rate = 0.05,
+    rate: Rate = None,
     missing: Missing = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ..folders import ImageFolder
 from .examples import Examples
 from .messages import note
 
-RATE = 0.05
+RATES = (0.05, 0.1, 0.2, 0.5)
+"""The default --rate is the first of these that the model's held-out data can resolve."""
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -41,16 +43,24 @@ def tabulate(p: Any, classes: list[str] | None, level: float, rate: float) -> pd
     else:
         answers = {"label": np.array(classes, object)[p.label.numpy()], "probability": p.probs.amax(-1)}
     table = pd.DataFrame({name: np.asarray(values) for name, values in {**answers, "novelty": p.novelty}.items()})
-    return table.assign(is_novel=novel_flags(p, rate))
+    return table.assign(is_novel=p.is_novel(rate).numpy())
 
 
-def novel_flags(p: Any, rate: float) -> np.ndarray | None:
-    """`is_novel`, or None and a warning if the model's held-out data cannot support it."""
-    try:
-        return p.is_novel(rate).cpu().numpy()
-    except (ValueError, RuntimeError) as error:
-        note(f"Warning: is_novel stays empty, unless you train on more data or predict with a higher --rate. {error}")
-        return None
+def choose_rate(p: Any, rate: float | None) -> float:
+    """The share of ordinary inputs to flag: the user's, or the least of `RATES` that there were enough data for."""
+    if p.reference is None:
+        raise ValueError(
+            "The model is not calibrated, so it cannot flag novel inputs: calibrate it, and save it again."
+        )
+    if rate is not None:
+        return rate
+    for least in RATES:
+        with suppress(ValueError):
+            p.is_novel(least)
+            break
+    if least != RATES[0]:
+        note(f"Warning: with so few data, is_novel flags about {least:.0%} of ordinary inputs, not {RATES[0]:.0%}.")
+    return least
 
 
 def as_csv(ids: pd.DataFrame, answers: pd.DataFrame) -> str:

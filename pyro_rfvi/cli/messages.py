@@ -3,8 +3,11 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
+
+_UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 
 
 def note(text: object) -> None:
@@ -21,10 +24,11 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 def without_tracebacks() -> Iterator[None]:
     """Show a warning or a user's mistake as one line. A mistake ends the command: with 2 if it is in the arguments."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+        warnings.filterwarnings("ignore", "Classes .* have one example")  # by number; the commands say it by name
         try:
             yield
-        except typer.BadParameter as error:
+        except _UsageError as error:
             note(f"Error: {error.format_message()}")
             raise typer.Exit(2) from error
         except (ValueError, OSError, FloatingPointError) as error:

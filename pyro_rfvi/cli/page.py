@@ -52,8 +52,9 @@ class Report:
     rate: float
 
     @classmethod
-    def of(cls, examples: Examples, rate: float) -> Self:
+    def of(cls, examples: Examples, rate: float | None) -> Self:
         p = answers.predict(examples)
+        rate = answers.choose_rate(p, rate)
         table = answers.tabulate(p, examples.classes, LEVEL, rate)
         report = cls(examples, p, table.assign(truth=examples.truth.to_numpy()), rate)
         for caution in report.cautions:
@@ -73,7 +74,7 @@ class Report:
             size=len(self.p),
             cautions=self.cautions,
             metrics=[(*METRICS[name], value) for name, value in self.metrics.items()],
-            flagged=self.table["is_novel"].mean() if self._has_flags else None,
+            flagged=self.table["is_novel"].mean(),
             rate=self.rate,
             plots=[(title, _drawn(draw)) for title, draw in self._plots().items()],
             classes=self._classes(),
@@ -102,13 +103,7 @@ class Report:
                 f"The metrics leave out {len(foreign)} examples of classes that the model does not know: "
                 f"{listed(foreign.unique())}."
             )
-        if not self._has_flags:
-            cautions.append("The model was calibrated on too few examples to flag novel inputs at this rate.")
         return cautions
-
-    @property
-    def _has_flags(self) -> bool:
-        return bool(self.table["is_novel"].notna().all())
 
     @cached_property
     def _scored(self) -> pd.DataFrame:
@@ -124,9 +119,8 @@ class Report:
         y = truth.to_numpy() if classes is None else pd.Index(classes).get_indexer(truth)
         return self.p.concatenate([self.p[run[0] : run[-1] + 1] for run in runs]), torch.tensor(y)
 
-    def _plots(self) -> dict[str, Callable[..., Any]]:
-        rate = self.rate if self._has_flags else None
-        novelty = {"How novel are the inputs?": partial(plots.novelty, self.p, rate=rate, label="these data")}
+    def _plots(self) -> dict[str, partial[Any]]:
+        novelty = {"How novel are the inputs?": partial(plots.novelty, self.p, rate=self.rate, label="these data")}
         if self._scored.empty:
             return novelty
         second = (

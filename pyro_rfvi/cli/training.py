@@ -10,7 +10,7 @@ import pandas as pd
 from ..models import BNN
 from ..training import fit
 from . import columns
-from .answers import RATE, novel_flags
+from .answers import RATES, choose_rate
 from .cells import Spelling
 from .examples import fingerprint, open_folder
 from .messages import listed, note
@@ -64,7 +64,7 @@ def fit_table(
         "decimal": spelling.decimal,
         "fingerprint": fingerprint(encoded),
     }
-    novel_flags(estimator.model_.predict(encoded[:1]), RATE)  # says now if the data were too few
+    choose_rate(estimator.model_.predict(encoded[:1]), None)  # says now if the data were too few
     what = f"amounts from {known.min():g} to {known.max():g}" if regresses else _classes(list(estimator.classes_))
     groups = {heading: [name for name in roles if roles[name] == role] for role, heading in _HEADINGS.items()}
     summary = [f"{heading}: {listed(group, 30)}" for heading, group in groups.items() if group]
@@ -75,18 +75,23 @@ def fit_images(
     path: Path, network: str, fine_tune: bool, seed: int, epochs: int | None, **options: Any
 ) -> tuple[BNN, list[str]]:
     """A model on a pretrained network, and the lines of a summary."""
+    import timm
+
+    if network in timm.list_models() and not timm.is_model_pretrained(network):
+        raise ValueError(f"timm has no pretrained weights for {network!r}: pass another --network.")
     folder = open_folder(path, labelled=True)
     if folder.classes is None or len(folder.classes) < 2:
         raise ValueError(f"{path} needs a subfolder of images for each class, and at least 2 classes.")
     if lone := [folder.classes[label] for label, count in Counter(folder.targets).items() if count == 1]:
         note(f"Warning: the classes {listed(lone)} have one image each, too few to learn.")
     note(f"Loading {network}, and reading {len(folder)} images.")
-    validation = min(1 / RATE / len(folder), 0.25) if len(folder) < 10 / RATE else None  # enough for is_novel
+    needed = 1 / RATES[0]  # held-out images, for is_novel
+    validation = min(needed / len(folder), 0.25) if len(folder) < 10 * needed else None
     model = fit(
         network, folder, freeze_backbone=not fine_tune, validation=validation, epochs=epochs, seed=seed, **options
     )
-    model.metadata = {"fingerprint": fingerprint(folder)}  # type: ignore[assignment]
-    novel_flags(model.predict([folder[0]]), RATE)  # says now if the data were too few
+    model.metadata = {"fingerprint": fingerprint(folder)}
+    choose_rate(model.predict([folder[0]]), None)  # says now if the data were too few
     how = "fine-tuned" if fine_tune else "frozen"
     return model, [f"Learned from {len(folder)} images: {_classes(folder.classes)}", f"Network: {network}, {how}"]
 
