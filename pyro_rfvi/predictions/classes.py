@@ -40,7 +40,8 @@ def _fixed_noise(num_outputs: int) -> Tensor:
 
 
 def _entropy(probs: Tensor) -> Tensor:
-    return torch.special.entr(probs).sum((-2, -1))
+    logs = probs.clamp_min(torch.finfo(probs.dtype).tiny).log()  # torch 2.11 cannot export special.entr to ONNX
+    return (probs * -logs).sum((-2, -1))
 
 
 class Classification(Prediction):
