@@ -1,27 +1,30 @@
 """What a model learns from held-out data."""
 
-import math
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .density import FeatureDensity
-from .predictions import Classification, Prediction, Reference
+from .density import FeatureDensity, log_nearest
+from .factors import fit_evidence_weight, fit_factors
+from .head import Head
+from .novelty import Novelty
+from .predictions import Classification, ClassPrediction, Prediction, Reference
 
-LOG_SCALE_STD, LOG_SPREAD_STD = 0.5, 1.0
-"""Widths of the normal priors on the two factors' logarithms, which hold them near 1 when data are few."""
-
-MAX_LOG_FACTOR = 14.0
-MAX_EXAMPLES, MAX_OUTPUTS = 2**14, 2**22
-"""The two factors are fitted on evenly spaced examples: at most this many, with this many outputs in all."""
-
-_TABLES = ("origin", "whitener", "centres", "signal_weights", "novelties", "surprises")
+_DENSITIES = {
+    density: [f"{density}_{part}" for part in ("origin", "whitener", "centres")]
+    for density in ("of_appearance", "of_classes", "of_all")
+}
+_TABLES = (
+    *(name for names in _DENSITIES.values() for name in names),
+    *("mean_features", "usual", "evidence_layer", "novelties", "surprises"),
+)
 
 
 class Calibration(nn.Module):
-    """Two factors, and the reference for conformal sets and novelty.
+    """Two factors, the profile's evidence for each class, and the reference for conformal sets and novelty.
 
     `scale` is a classifier's temperature or multiplies a regression's noise, and `spread` multiplies the
     posterior's standard deviation. Training makes all of it stale, and it is then ignored.
@@ -30,6 +33,8 @@ class Calibration(nn.Module):
     fresh: Tensor
     scale: Tensor
     spread: Tensor
+    evidence_layer: Tensor
+    of_appearance_origin: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,34 +54,60 @@ class Calibration(nn.Module):
         """The `scale` and `spread` in force."""
         return torch.where(self.fresh, self.scale, 1.0), torch.where(self.fresh, self.spread, 1.0)
 
+    @property
+    def has_evidence(self) -> bool:
+        return self.evidence_layer.numel() > 0 and bool(self.fresh)
+
+    def evidence(self, profile: Tensor | None) -> Tensor | float:
+        """What to add to the logits, (B, Q): a linear discriminant on the profile (B, P), weighed on held-out data."""
+        if profile is None or not self.has_evidence:
+            return 0.0
+        return Head(self.evidence_layer).mean(profile - self.of_appearance_origin)
+
     def reference(self) -> Reference | None:
         if not self.fresh:
             return None
-        tables = [getattr(self, name) for name in _TABLES]
-        return Reference(FeatureDensity(*tables[:3]), *tables[3:])
+        tables: dict[str, Any] = self._buffers
+        densities = [FeatureDensity(*(tables[name] for name in names)) for names in _DENSITIES.values()]
+        novelty = Novelty(densities[0])
+        if tables["usual"].numel():
+            novelty = Novelty(densities[0], densities[1], densities[2], tables["mean_features"], tables["usual"])
+        return Reference(novelty, tables["novelties"], tables["surprises"])
 
-    def fit(self, raw: Prediction, y: Tensor, features: Tensor, groups: Tensor) -> None:
-        """Fit to the uncalibrated predictions `raw` for held-out targets y.
+    def fit(self, known: Sequence[Prediction], y: Tensor, groups: Tensor, with_evidence: bool = False) -> None:
+        """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
 
-        :param features: the held-out features, followed by any other familiar ones; `groups` are their groups.
+        :param groups: the class or bin of every input, in that order.
+        :param with_evidence: whether a classifier's profile may change its logits.
         """
-        scale, spread = _fit_factors(raw, y)
-        prediction = raw.rescaled(scale, spread)
-        density, distance = FeatureDensity.fit(features, groups, len(y))
-        signals = torch.stack([prediction.doubt.to(distance), distance], dim=1)
-        weights = 1 / signals.std(0).clamp_min(0.05)
-        surprises = distance.new_empty(0)
-        if isinstance(prediction, Classification):
-            surprises = prediction.surprise(y).sort().values
-        else:
-            weights[0] = 0  # a regression's epistemic share says little that the distance does not
-        novelties = (signals @ weights).sort().values
+        raw, tables = known[0], {}
+        appearance = torch.cat([p.appearance for p in known])
+        density, squared = FeatureDensity.fit(appearance, groups, len(y), mixed_units=True)
+        if with_evidence and isinstance(raw, ClassPrediction) and raw.profile is not None:
+            layer, left_out = _discriminant(density, squared, groups.unique(), raw.loc.shape[-1])
+            weight = fit_evidence_weight(raw, y, left_out)
+            raw, tables["evidence_layer"] = replace(raw, loc=raw.loc + weight * left_out), weight * layer
 
-        tables = (density.origin, density.whitener, density.centres, weights, novelties, surprises)
+        tables["scale"], tables["spread"] = fit_factors(raw, y)
+        prediction = raw.rescaled(tables["scale"], tables["spread"])
+        if isinstance(prediction, Classification):
+            tables["surprises"] = prediction.surprise(y).sort().values
+        features = torch.cat([p.features for p in known])
+        novelty, novelties = Novelty.fit(prediction, features, groups, density, log_nearest(squared))
+        tables["novelties"] = novelties.sort().values
+        for name, part in vars(novelty).items():
+            if part is not None:
+                tables |= (
+                    zip(_DENSITIES[name], vars(part).values(), strict=True) if name in _DENSITIES else {name: part}
+                )
+        self._adopt(tables)
+
+    def _adopt(self, tables: dict[str, Tensor]) -> None:
         # New tensors, not updates in place: earlier predictions still read the old ones. Ordinary ones too, since
         # tensors of inference mode could not be loaded into later.
         with torch.inference_mode(False):
-            for name, value in zip(("scale", "spread", *_TABLES), (scale, spread, *tables), strict=True):
+            for name in ("scale", "spread", *_TABLES):
+                value = tables.get(name, self.scale.new_empty(0))
                 setattr(self, name, value.detach().to(self.scale).clone(memory_format=torch.contiguous_format))
         self.expire()
         self.fresh.fill_(True)
@@ -88,35 +119,17 @@ class Calibration(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _fit_factors(raw: Prediction, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The most probable `scale` and `spread` given the held-out targets, by a pattern search on their logarithms.
+def _discriminant(density: FeatureDensity, squared: Tensor, classes: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Each class's log density, less their mean: as a layer (Q, P + 1), and left out for held-out examples (B, Q).
 
-    It needs no gradients, which vanish for saturated logits and for a posterior that starts far too narrow.
+    A class with no other example is given the mean.
+
+    :param squared: the held-out examples' leave-one-out d² to each of the `classes` that the density knows.
     """
-    rows = slice(None, None, math.ceil(max(len(raw) / MAX_EXAMPLES, raw.loc.numel() / MAX_OUTPUTS)))
-    raw, y = raw[rows], y[rows].to(raw.loc.device)
-
-    def factors(logs: tuple[float, float]) -> tuple[Tensor, Tensor]:
-        return raw.loc.new_full((), math.exp(logs[0])), raw.loc.new_full((), math.exp(logs[1]))
-
-    @cache
-    def loss(logs: tuple[float, float]) -> float:
-        if max(map(abs, logs)) > MAX_LOG_FACTOR:
-            return math.inf
-        log_likelihood = raw.rescaled(*factors(logs)).log_prob(y).cpu().double().sum().item()
-        value = ((logs[0] / LOG_SCALE_STD) ** 2 + (logs[1] / LOG_SPREAD_STD) ** 2) / 2 - log_likelihood
-        return math.inf if math.isnan(value) else value
-
-    has_spread = bool(raw.variance.any())
-    moves = [(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (1, -1), (-1, 1)][: None if has_spread else 2]
-    best = (0.0, 0.0)
-    for step in (2.0**-power for power in range(-1, 8)):
-        while True:
-            near = [(best[0] + step * a, best[1] + step * b) for a, b in moves]
-            if has_spread and step >= 0.25:  # the loss is flat in a spread that is too small to matter
-                near += [(best[0], best[1] + leap) for leap in range(1, 9)]
-            candidate = min(near, key=loss)
-            if not loss(candidate) < loss(best):
-                break
-            best = candidate
-    return factors(best)
+    centres = density.centres
+    rows = torch.cat([centres @ density.whitener.T, -centres.square().sum(-1, keepdim=True) / 2], dim=1)
+    layer, left_out = rows.new_zeros(width, rows.shape[1]), rows.new_zeros(len(squared), width)
+    layer[classes] = rows - rows.mean(0)
+    squared = squared.where(squared.isfinite(), torch.nan)
+    left_out[:, classes] = ((squared.nanmean(-1, keepdim=True) - squared) / 2).nan_to_num(0.0)
+    return layer, left_out

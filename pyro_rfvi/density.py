@@ -26,23 +26,31 @@ class FeatureDensity:
         return (z - self.centres[nearest]).square().sum(-1).log1p()
 
     @classmethod
-    def fit(cls, features: Tensor, groups: Tensor, num_scored: int) -> tuple["FeatureDensity", Tensor]:
-        """Fit to features (N, H), and give the first `num_scored` their leave-one-out `log_distance`.
+    def fit(
+        cls, features: Tensor, groups: Tensor, num_scored: int, *, mixed_units: bool = False
+    ) -> tuple["FeatureDensity", Tensor]:
+        """Fit to features (N, H), and give the first `num_scored` their leave-one-out d² to each group.
 
         Points lie closer to a density that was fitted on them than new points do, so a threshold set on
         their plain distances would flag too many new inputs. Sherman and Morrison's formula takes each
-        point out of the scatter matrix, at no further cost.
+        point out of the scatter matrix, at no further cost. A group's only point is infinitely far from it.
+
+        :param mixed_units: whether the columns' sizes say nothing, so that each is measured against its own.
         """
         h = features.to("cpu", torch.float64)
         size, width = h.shape
         _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
         origin = h.mean(0)
-        h = h - origin
+        h, unit = h - origin, torch.ones_like(origin)
+        if mixed_units and (std := h.std(0)).any():
+            # No point is left out of the units, so with few points they stay close to a common one.
+            unit = std + (0.05 + 50 / size) * std.mean() + 1e-7 * origin.abs()
+            h /= unit
         means = h.new_zeros(len(counts), width).index_add_(0, groups, h) / counts.unsqueeze(1)
         residuals = h - means[groups]
         scatter = residuals.T @ residuals
         # The ridge counts as H/10 + 1 more examples, with independent features of the usual variance.
-        usual_variance = residuals.square().mean() + 1e-3 * h.square().mean() + 1e-14 * origin.square().mean()
+        usual_variance = residuals.square().mean() + 1e-3 * h.square().mean() + 1e-14 * (origin / unit).square().mean()
         scatter.diagonal().add_((width / 10 + 1) * (usual_variance if usual_variance > 0 else 1.0))
         identity = torch.eye(width, dtype=h.dtype, device="cpu")
         whitener = torch.linalg.solve_triangular(torch.linalg.cholesky(scatter), identity, upper=False).T
@@ -57,5 +65,10 @@ class FeatureDensity:
         alone = (counts[own] == 1).nonzero().squeeze(1)
         squared[alone, own[alone]] = torch.inf
 
-        tables = (origin, whitener * size**0.5, centres * size**0.5)
-        return cls(*(table.to(features) for table in tables)), (size * squared.amin(-1)).log1p().to(features)
+        tables = (origin, whitener * size**0.5 / unit.unsqueeze(1), centres * size**0.5)
+        return cls(*(table.to(features) for table in tables)), (size * squared).to(features)
+
+
+def log_nearest(squared: Tensor) -> Tensor:
+    """`log_distance`, from the d² to each group, (B, K)."""
+    return squared.amin(-1).log1p()

@@ -15,8 +15,8 @@ from scipy import optimize, special
 from torch import nn
 
 from pyro_rfvi import BNN, likelihoods, priors
-from pyro_rfvi.calibration import LOG_SCALE_STD
-from pyro_rfvi.density import FeatureDensity
+from pyro_rfvi.density import FeatureDensity, log_nearest
+from pyro_rfvi.factors import LOG_SCALE_STD
 from pyro_rfvi.models import Ensemble
 
 from .toys import blobs, curve, small_bnn, train
@@ -58,7 +58,7 @@ def test_leave_one_out_distances_match_refitting(size, width, num_groups, seed):
 
     density, found = FeatureDensity.fit(torch.tensor(h), torch.tensor(groups), size - 1)
     refitted = [log_distance(h[i], np.delete(h, i, 0), np.delete(groups, i)) for i in range(size - 1)]
-    np.testing.assert_allclose(found, refitted, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(log_nearest(found), refitted, rtol=1e-5, atol=1e-7)
     new = rng.normal(size=(1, width))
     assert density.log_distance(torch.tensor(new)).item() == pytest.approx(log_distance(new, h, groups), rel=1e-5)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -60,14 +61,22 @@ def function_draws(
     return prior_draws(bnn, prior, batches, draws, kept, seed).f
 
 
-def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Points]:
+@dataclass(frozen=True)
+class Read(Points):
+    """Points, with what the calibration adds to the posterior's outputs there."""
+
+    evidence: Tensor | float = 0.0
+
+
+def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Read]:
     """One backbone pass over the batches. Their inputs are kept only if `prior` may read them."""
     if not isinstance(bnn, BNN):
         raise TypeError(f"Draws need a BNN, got {type(bnn).__name__}; of an ensemble, pass one of its members.")
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
     keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
-    return [Points(bnn.features(x), bnn.as_inputs(x) if keep else None, width) for x in batches]
+    read = ((x, *bnn.features_and_profile(x)) for x in batches)
+    return [Read(h, bnn.as_inputs(x) if keep else None, width, bnn.calibration.evidence(p)) for x, h, p in read]
 
 
 def output_names(bnn: BNN) -> list[Any]:
@@ -89,7 +98,7 @@ def output_indices(bnn: BNN, outputs: Iterable[int | str]) -> list[int]:
 @torch.no_grad()
 def posterior_draws(
     bnn: BNN,
-    batches: Sequence[Points],
+    batches: Sequence[Read],
     number: int,
     outputs: Sequence[int],
     y: Any = None,
@@ -110,13 +119,13 @@ def posterior_draws(
             weights = head.weights().sample(torch.Size([draws.stop - draws.start]))
             psi[draws] = weights[:, rows]
             for span, points in _spans(batches):
-                table.fill(draws, span, Head(weights).mean(points.features))
+                table.fill(draws, span, Head(weights).mean(points.features) + points.evidence)
     return table.draws()._replace(psi=psi if keep_psi else None)
 
 
 @torch.no_grad()
 def prior_draws(
-    bnn: BNN, prior: Prior, batches: Sequence[Points], number: int, outputs: Sequence[int], seed: int = 0
+    bnn: BNN, prior: Prior, batches: Sequence[Read], number: int, outputs: Sequence[int], seed: int = 0
 ) -> Draws:
     """`number` draws from p(f): independent at each point for a pointwise prior, and joint within a batch otherwise.
 
@@ -212,7 +221,7 @@ def _slices(number: int, cost: int) -> Iterator[slice]:
     return (slice(start, min(start + step, number)) for start in range(0, number, step))
 
 
-def _spans(batches: Sequence[Points]) -> Iterator[tuple[slice, Points]]:
+def _spans(batches: Sequence[Read]) -> Iterator[tuple[slice, Read]]:
     start = 0
     for points in batches:
         yield slice(start, start + len(points)), points

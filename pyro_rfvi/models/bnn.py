@@ -155,9 +155,9 @@ class BNN(LastLayerNetwork, PyroModule):
         """Draw f under the priors, inside a Pyro model. Call it once, outside any plate and before other latents."""
         x = self.as_inputs(x)
         if sites.predicting():
-            h = self.features(x)
+            h, profile = self.features_and_profile(x)
             psi = pyro.sample("psi", self.weight_prior().weights(self.posterior.loc))
-            f = Head(sites.per_plate(psi)).mean(h)
+            f = Head(sites.per_plate(psi)).mean(h) + self.calibration.evidence(profile)
             pyro.deterministic("f", self.likelihood.in_user_units(f, self.calibration.factors()[0]), event_dim=2)
             return Latent(f, h)
 

@@ -1,5 +1,6 @@
 """A network with a Bayesian last layer, as far as predicting goes."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..modes import evaluating
 from ..predictions import Prediction
+from ..profile import profiled_layers, profiling
 from .predictor import Predictor
 
 
@@ -31,6 +33,7 @@ class LastLayerNetwork(Predictor):
         if num_features < 1:
             raise ValueError(f"num_features must be at least 1, got {num_features}.")
         self.backbone, self.num_features, self.likelihood = backbone, num_features, likelihood
+        self.profiled = profiled_layers(backbone)
         self.posterior = posterior(likelihood.num_outputs, num_features)
         self.register_buffer("bayesian", torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
         self._follow(next(backbone.parameters(), self.posterior.loc))
@@ -62,6 +65,12 @@ class LastLayerNetwork(Predictor):
             chunks = [self._checked_features(chunk) for chunk in self.batches(x).unlabelled()]
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
+    @torch.no_grad()
+    def features_and_profile(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """h (B, H) for one batch, and the moments of its inner channels (B, P) if the backbone is convolutional."""
+        with evaluating(self.backbone):
+            return self._profiled_features(x)
+
     def head(self) -> Head:
         """q(Ψ) as predictions use it, before calibration."""
         return self.posterior() if self.bayesian else Head(self.posterior.loc)
@@ -77,9 +86,18 @@ class LastLayerNetwork(Predictor):
         return inputs.move(x, next(self.backbone.parameters(), self.posterior.loc))
 
     def _through(self, head: Head, x: Inputs, weights: dict[str, Tensor] | None = None) -> Prediction:
-        h = self._checked_features(x, weights)
+        h, profile = self._profiled_features(x, weights)
         shape = (-1, h.shape[-2], self.likelihood.num_outputs)
-        return self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
+        prediction = self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
+        return prediction if profile is None else replace(prediction, profile=profile)
+
+    def _profiled_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> tuple[Tensor, Tensor | None]:
+        if not self.profiled:
+            return self._checked_features(x, weights), None
+        x = self.as_inputs(x)
+        with profiling(self.profiled, inputs.count(x)) as moments:
+            h = self._checked_features(x, weights)
+        return h, torch.cat(list(moments.values()), dim=1).to(h) if moments else None
 
     def _checked_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
         x = self.as_inputs(x)

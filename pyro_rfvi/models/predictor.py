@@ -67,13 +67,10 @@ class Predictor(nn.Module):
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
         self.likelihood.conform(y, raw.loc)
-        features, targets = raw.features, y.reshape(len(y), -1)
-        if familiar is not None:
-            more, more_y = familiar
-            features = torch.cat([features, more.features])
-            targets = torch.cat([targets, more_y.reshape(len(more_y), -1)])
+        known = [(raw, y)] if familiar is None else [(raw, y), familiar]
+        targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
-        self.calibration.fit(raw, y, features, groups)
+        self.calibration.fit([p for p, _ in known], y, groups, self.recipe.get("evidence", False))
         return self
 
     @torch.no_grad()
@@ -97,4 +94,6 @@ class Predictor(nn.Module):
         reference = self.calibration.reference()
         if reference is None:
             return raw
+        if self.calibration.has_evidence:
+            raw = replace(raw, loc=raw.loc + self.calibration.evidence(raw.profile))
         return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)

@@ -141,7 +141,7 @@ class SNGP(BNN):
         p = super()._through(head, x, *args, **kwargs)
         if not self.likelihood.is_discrete:
             return p
-        return self._mean_field(loc=p.loc, variance=p.variance, features=p.features, flat=p.flat)
+        return self._mean_field(loc=p.loc, variance=p.variance, features=p.features, profile=p.profile, flat=p.flat)
 
     def _set_factor(self, factor: float) -> None:
         """Put the factor into q(Ψ), so that draws of Ψ agree with `predict`. Outputs that give noise stay points."""

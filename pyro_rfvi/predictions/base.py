@@ -8,20 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..density import FeatureDensity
+from ..novelty import Novelty
 
 
 @dataclass(frozen=True)
 class Reference:
     """What held-out data looked like: the yardstick for `sets`, `novelty` and `is_novel`.
 
-    :param signal_weights: (2,), the weights in `novelty` of a prediction's doubt and its features' distance.
     :param novelties: the sorted novelty of the held-out examples.
     :param surprises: their sorted conformal scores.
     """
 
-    density: FeatureDensity
-    signal_weights: Tensor
+    novelty: Novelty
     novelties: Tensor
     surprises: Tensor
 
@@ -53,6 +51,7 @@ class Prediction(ABC):
     :param loc: the means of f, (S, B, Q).
     :param variance: the variances of f, (S, B, Q).
     :param features: the last layer's inputs, (B, H).
+    :param profile: the moments of a convolutional backbone's inner channels, (B, P), or else None.
     :param flat: whether the user's targets have the shape (B,) rather than (B, D).
     :param reference: None unless the model is calibrated.
     """
@@ -60,6 +59,7 @@ class Prediction(ABC):
     loc: Tensor
     variance: Tensor
     features: Tensor
+    profile: Tensor | None = None
     flat: bool = False
     reference: Reference | None = None
 
@@ -76,18 +76,23 @@ class Prediction(ABC):
     def doubt(self) -> Tensor:
         """The sign of a strange input that the outputs alone give, (B,)."""
 
+    @property
+    def margin(self) -> Tensor | None:
+        """How firmly the outputs favour an answer, (B,); None if there is no choice between answers."""
+        return None
+
+    @property
+    def appearance(self) -> Tensor:
+        """The description of each input in which a far one stands out."""
+        return self.features if self.profile is None else torch.cat([self.features, self.profile], dim=1)
+
     @cached_property
     def novelty(self) -> Tensor:
         """How strange each input is, (B,); higher is stranger.
 
-        It joins `doubt` with the distance of the features from familiar ones. That needs `calibrate`; without
-        it, this is `doubt` alone.
+        This is the score of `novelty.Novelty`, which needs `calibrate`. Without that, it is `doubt` alone.
         """
-        if self.reference is None:
-            return self.doubt
-        distance = self.reference.density.log_distance(self.features)
-        weights = self.reference.signal_weights
-        return weights[0] * self.doubt.to(distance.dtype) + weights[1] * distance
+        return self.doubt if self.reference is None else self.reference.novelty(self)
 
     def is_novel(self, rate: float = 0.05) -> Tensor:
         """Flag strange inputs, (B,), with the threshold that flags the share `rate` of ordinary ones."""
@@ -104,11 +109,16 @@ class Prediction(ABC):
     @classmethod
     def concatenate(cls, chunks: Sequence[Self]) -> Self:
         """One prediction for all the chunks' inputs."""
-        return cls._join(chunks, dim=1, feature_dim=0)
+        whole = cls._join(chunks, dim=1, feature_dim=0)
+        profiles = [chunk.profile for chunk in chunks if chunk.profile is not None]
+        return replace(whole, profile=torch.cat(profiles)) if len(profiles) > 1 else whole
 
     @classmethod
     def mixture(cls, members: Sequence[Self]) -> Self:
-        """The average of several models' predictions for the same inputs, with their features side by side."""
+        """The average of several models' predictions for the same inputs, with their features side by side.
+
+        The profile is the first one's.
+        """
         if len(kinds := {type(member).__name__ for member in members}) > 1:
             raise ValueError(f"Only predictions of one kind can be mixed, got {sorted(kinds)}.")
         size = math.lcm(*(len(member.loc) for member in members))  # so that a member with more draws counts no more
@@ -126,7 +136,8 @@ class Prediction(ABC):
 
     def _components(self) -> dict[str, Tensor]:
         """The fields that have the shape (S, B, ...)."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "features"}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        del values["features"], values["profile"]
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def _repeated(self, times: int) -> Self:
@@ -142,7 +153,8 @@ class Prediction(ABC):
         if not isinstance(rows, slice):
             raise TypeError(f"A prediction takes slices such as p[:10], got {rows!r}; index its fields instead.")
         sliced: dict[str, Any] = {name: value[:, rows] for name, value in self._components().items()}
-        return replace(self, features=self.features[rows], **sliced)
+        profile = None if self.profile is None else self.profile[rows]
+        return replace(self, features=self.features[rows], profile=profile, **sliced)
 
     def _calibrated(self, purpose: str) -> Reference:
         if self.reference is None:

@@ -118,6 +118,16 @@ class Classification(Prediction):
     def doubt(self) -> Tensor:
         return self.entropy
 
+    @property
+    def margin(self) -> Tensor:
+        """How far the top logit stands above the mean one, on average over the questions."""
+        logits = self._logits(self.loc.mean(0), None)
+        return (logits.amax(-1) - logits.mean(-1)).mean(-1)
+
+    @property
+    def appearance(self) -> Tensor:
+        return self.features if self.profile is None else self.profile  # other signs read the features
+
     def sets(self, level: float = 0.9) -> Tensor:
         """A mask like `probs` that holds the truth for the share `level` of ordinary inputs (split conformal).
 

@@ -1,13 +1,17 @@
 """Training only the last layer, on features that are computed once."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
+from .. import distributed
 from ..likelihoods import Gaussian
-from ..models import BNN
+from ..models import BNN, Predictor
 from .examples import Examples, Tensors
+from .splits import Splits
 
 
 def is_frozen(bnn: BNN) -> bool:
@@ -34,16 +38,46 @@ def last_layer_of(bnn: BNN) -> BNN:
     return twin
 
 
-def features_of(bnn: BNN, examples: Examples) -> Tensors:
-    """The examples with their features as inputs."""
+@dataclass(frozen=True)
+class CachedSplits(Splits):
+    """Splits whose inputs are a frozen backbone's features. They keep the profiles that calibration reads."""
+
+    validation_profile: Tensor | None
+    sample_profile: Tensor | None
+
+    @classmethod
+    def through(cls, bnn: BNN, splits: Splits) -> "CachedSplits":
+        train, sample_profile = _read(bnn, splits.train, splits.sample_rows)
+        validation, profile = None, None
+        if splits.validation is not None:
+            validation, profile = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
+        return cls(train, validation, splits.sample_rows, profile, sample_profile)
+
+    def calibrate(self, model: Predictor) -> None:
+        (raw, y), (familiar, familiar_y) = model.read(self.check_held_out().data), model.read(self.sample.data)
+        raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
+        model.calibrate_on(raw, y, (familiar, familiar_y))
+
+
+def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tensor | None]:
+    """The examples with their features as inputs, and the profiles of the rows `profiled`, in ascending order."""
     batches = bnn.batches(examples.shard)
-    x, y = zip(*((bnn.features(x).cpu(), y.cpu()) for x, y in batches), strict=True)
-    features, targets = (_interleave(batches.gather(torch.cat(chunks))) for chunks in (x, y))
-    return Tensors(targets, examples.batch_size, features).to(bnn.posterior.loc)
+    rows = torch.arange(len(examples), device="cpu")
+    rows = rows[distributed.rank() :: distributed.world_size()] if batches.is_shard else rows
+    wanted = torch.isin(rows, profiled)
+    features, targets, profiles, start = [], [], [], 0
+    for x, y in batches:
+        h, profile = bnn.features_and_profile(x)
+        features.append(h.cpu())
+        targets.append(y.cpu())
+        if profile is not None:
+            profiles.append(profile.cpu()[wanted[start : start + len(y)]])
+        start += len(y)
 
+    def in_order(chunks: list[Tensor], their_rows: Tensor) -> Tensor:
+        """All the processes' chunks together."""
+        values, places = (torch.cat(batches.gather(part)) for part in (torch.cat(chunks), their_rows))
+        return values[places.argsort()] if batches.is_shard else values
 
-def _interleave(shards: list[Tensor]) -> Tensor:
-    """The rows that were dealt out to the processes, back in their order."""
-    if len(shards) == 1:
-        return shards[0]
-    return nn.utils.rnn.pad_sequence(shards).flatten(0, 1)[: sum(map(len, shards))]
+    cached = Tensors(in_order(targets, rows), examples.batch_size, in_order(features, rows)).to(bnn.posterior.loc)
+    return cached, in_order(profiles, rows[wanted]).to(bnn.posterior.loc) if profiles else None

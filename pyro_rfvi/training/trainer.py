@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
-from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -62,7 +61,7 @@ class Trainer:
         # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
         self.whole, self.splits = bnn, splits
         if self.frozen and recipe.on_features and augment is None and not isinstance(splits.train, Stream):
-            self.bnn, self.data = frozen.last_layer_of(bnn), splits.map(partial(frozen.features_of, bnn))
+            self.bnn, self.data = frozen.last_layer_of(bnn), frozen.CachedSplits.through(bnn, splits)
         else:
             self.bnn, self.data = bnn, splits.map(lambda examples: examples.to(bnn.posterior.loc))
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
@@ -145,6 +144,7 @@ class Trainer:
 
     def finish(self, calibrate: bool = True) -> BNN:
         """The model, in eval mode and calibrated on the validation data."""
+        self.whole.recipe["evidence"] = self.bnn.recipe["evidence"] = self.recipe.evidence
         if calibrate:
             with self._seeded():
                 self.data.calibrate(self.bnn)

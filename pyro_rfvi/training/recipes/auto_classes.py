@@ -1,5 +1,40 @@
 """What method="auto" does for classes and labels."""
 
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ... import contexts, priors
+from ...contexts.corruptions import IMAGE_CORRUPTIONS
+from ...likelihoods import Categorical
+from ...priors import Prior
+from ..screening import destructive
+from .base import Recipe
 from .papers import RECIPES
 
-AUTO = RECIPES["rfvi"]
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def on_the_trajectory(run: "Trainer") -> list[Prior]:
+    return list(RECIPES["rfvi"].priors(run))
+
+
+def on_corruptions(run: "Trainer") -> list[Prior]:
+    """A prior of "no class" at corrupted images, if the backbone can learn it and any corruption is safe."""
+    x = run.data.train.first_batch()[0]
+    is_image = isinstance(x, Tensor) and x.ndim == 4 and run.bnn.as_inputs(x).is_floating_point()
+    if run.frozen or not is_image or not isinstance(run.bnn.likelihood, Categorical):
+        return []
+    corruptions = destructive(IMAGE_CORRUPTIONS, run.bnn, run.data.sample)
+    if not corruptions:
+        return []
+    context = contexts.Corrupted(corruptions, size=max(run.settings.batch_size // 8, 2))
+    return [priors.IsotropicPrior(context, kl_weight=0.002, std=1.0)]
+
+
+def _priors(run: "Trainer") -> list[Prior]:
+    return on_the_trajectory(run) + on_corruptions(run)
+
+
+AUTO = Recipe("auto", _priors, switch=0.6, snapshots=5, on_features=True, evidence=True)

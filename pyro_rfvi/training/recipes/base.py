@@ -19,7 +19,8 @@ class Recipe:
     :param switch: the share of the steps that pass before it is called.
     :param snapshots: how many the trajectory takes, each 2% of the run apart, up to the switch.
     :param weight_decay: whether the optimiser's weight decay is on by default.
-    :param on_features: whether the priors ignore the inputs, so that a frozen backbone's features can be cached.
+    :param on_features: whether a frozen backbone's priors ignore the inputs, so that its features can be cached.
+    :param evidence: whether calibration may add the inner layers' evidence to a convolutional classifier's logits.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Recipe:
     weight_noise: float = 0.0
     weight_decay: bool = True
     on_features: bool = False
+    evidence: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.switch < 1:

@@ -1,0 +1,1 @@
+"""`fit(method="auto")` against the best of its rivals, with its ablation."""

@@ -1,0 +1,98 @@
+"""One seed of one task: train everybody, and score them alike."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_rfvi import baselines
+from pyro_rfvi.evaluation import metrics
+from pyro_rfvi.head import Head
+from pyro_rfvi.modes import seeded
+from pyro_rfvi.training import Trainer, prepare
+from pyro_rfvi.training.recipes import auto_classes
+
+from ..running import Row
+from . import rivals
+from .tasks import Task
+
+AUTO, BY_ENTROPY, MAP_AS_AUTO = "auto", "without the joint score: entropy", "MAP, given auto's calibration and score"
+ABLATIONS = {
+    "without the trajectory prior": auto_classes.on_corruptions,
+    "without the input contexts": auto_classes.on_the_trajectory,
+}
+OURS = (AUTO, *ABLATIONS, BY_ENTROPY, MAP_AS_AUTO)
+
+
+class Contest:
+    def __init__(self, task: Task, seed: int) -> None:
+        self.task, self.options = task, {**task.options, "seed": seed, "device": "cpu"}
+        with seeded(seed, torch.device("cpu")):
+            self.network = task.build()
+        self.start = prepare(self.network, task.train, **self.options)
+        self.validation = self.start.splits.check_held_out()
+        self.sets = {"validation": self.validation.data, "test": task.test, **task.foreign}
+        self.y = self.start.whole.batches(task.test).targets()
+
+    @torch.no_grad()
+    def rows(self) -> dict[str, Row]:
+        """Each contender's scores. MAP and the ablations branch from "auto" where its priors begin."""
+        run = self.start.branch("auto")
+        run.run(until=run.switch_step // run.steps_per_epoch)
+        plain = run.branch(replace(run.recipe, priors=None)).run()
+        predictions = self._predictions(plain)
+        rows = {MAP_AS_AUTO: self._ours(predictions), **self._rivals(plain, predictions)}
+        for name, priors in ABLATIONS.items() if self.task.with_peers and not run.frozen else ():
+            rows[name] = self._ours(self._predictions(run.branch(replace(run.recipe, priors=priors)).run()))
+        predictions = self._predictions(run.run())
+        by_entropy = self._detection({name: p.entropy for name, p in predictions.items()})
+        corruptions = [f.__name__ for prior in run.bnn.priors for f in getattr(prior.context, "corruptions", ())]
+        return rows | {AUTO: self._ours(predictions) | {"corruptions": corruptions}, BY_ENTROPY: by_entropy}
+
+    def _predictions(self, run: Trainer) -> dict[str, Any]:
+        bnn = run.finish()
+        return {name: bnn.predict(examples) for name, examples in self.sets.items()}
+
+    def _ours(self, predictions: Mapping[str, Any]) -> Row:
+        p = predictions["test"]
+        row = self._fit(p.probs.clamp_min(1e-30).log()) | self._detection(
+            {k: q.novelty for k, q in predictions.items()}
+        )
+        row["sets"] = p.sets(0.9).gather(1, self.y[:, None]).float().mean().item()
+        return row | ({"flagged": p.is_novel(0.05).float().mean().item()} if len(self.validation) >= 19 else {})
+
+    def _rivals(self, plain: Trainer, predictions: Mapping[str, Any]) -> dict[str, Row]:
+        train, y = plain.bnn.read(plain.data.train.data)
+        h = {"train": train.features, **{name: p.features for name, p in predictions.items()}}
+        head, held_out = Head(plain.bnn.posterior.loc.detach()), self.validation.targets
+        logits = {"MAP": {name: head.mean(h[name]) for name in self.sets}}
+        scores = {
+            f"MAP, {label}": {name: score(h[name]) for name in ("test", *self.task.foreign)}
+            for label, score in rivals.feature_scores(h, y, head).items()
+        }
+        if self.task.with_peers:
+            logits |= {f"laplace-torch, {how}": f for how, f in rivals.laplace(h, y, held_out, head).items()}
+            logits["vbll"] = rivals.vbll(self.start, self.sets, h)
+            sngp = baselines.sngp(self.network, self.task.train, calibrate=False, progress=False, **self.options)
+            theirs = {name: sngp.predict(examples) for name, examples in self.sets.items()}
+            logits["SNGP"] = {name: p.probs.clamp_min(1e-30).log() for name, p in theirs.items()}
+            scores["SNGP, variance"] = {name: p.variance[0].mean(-1) for name, p in theirs.items()}
+        logits |= {f"{name} + temperature": rivals.tempered(f, held_out) for name, f in logits.items()}
+        rows = {name: self._detection(values) for name, values in scores.items()}
+        for name, f in logits.items():
+            entropy = {key: torch.special.entr(values.double().softmax(1)).sum(1) for key, values in f.items()}
+            rows[name] = self._fit(f["test"]) | self._detection(entropy)
+        return rows
+
+    def _fit(self, logits: Tensor) -> Row:
+        confidence, label = logits.softmax(1).max(1)
+        return {
+            "accuracy": (label == self.y).float().mean().item(),
+            "nll": torch.nn.functional.cross_entropy(logits.double(), self.y).item(),
+            "ece": metrics.ece(confidence, label == self.y),
+        }
+
+    def _detection(self, scores: Mapping[str, Tensor]) -> Row:
+        return {name: metrics.auroc(scores["test"], scores[name]) for name in self.task.foreign}

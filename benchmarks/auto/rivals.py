@@ -1,0 +1,106 @@
+"""The rivals. Each has the same network, first weights, epochs, optimiser and validation rows as "auto"."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from scipy.optimize import minimize_scalar
+from sklearn.covariance import LedoitWolf
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_rfvi.head import Head
+from pyro_rfvi.modes import seeded
+from pyro_rfvi.training import Trainer
+from pyro_rfvi.training.settings import WarmCosine
+
+Sets = Mapping[str, Tensor]
+"""Features or logits for "train", "validation", "test" and each foreign set."""
+
+NEIGHBOURS, MAX_NEIGHBOURS = (1, 10, 50), 20_000
+
+
+def tempered(logits: Sets, y: Tensor) -> Sets:
+    """The logits at the temperature that is most likely on the validation rows."""
+
+    def loss(log: float) -> float:
+        return cross_entropy(logits["validation"].double() * 2**-log, y).item()
+
+    best = minimize_scalar(loss, bounds=(-3, 5), method="bounded").x
+    return {name: values * 2**-best for name, values in logits.items()}
+
+
+def feature_scores(h: Sets, y: Tensor, head: Head) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The usual post-hoc scores, from the training set's features and labels."""
+    bank = normalize(h["train"][:: -(-len(y) // MAX_NEIGHBOURS)])
+
+    def mahalanobis(transform: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        train = transform(h["train"]).double()
+        classes, index = y.unique(return_inverse=True)
+        means = torch.stack([train[y == label].mean(0) for label in classes])
+        covariance = torch.from_numpy(LedoitWolf(store_precision=False).fit(train - means[index]).covariance_)
+        root = torch.linalg.cholesky(covariance).inverse().T
+        return lambda z: torch.cdist(transform(z).double() @ root, means @ root).amin(1)
+
+    def neighbour(k: int) -> Callable[[Tensor], Tensor]:
+        return lambda z: torch.cat([-(part @ bank.T).topk(k).values[:, -1] for part in normalize(z).split(500)])
+
+    return {
+        "energy": lambda z: -head.mean(z).logsumexp(1),
+        "Mahalanobis": mahalanobis(lambda z: z),
+        "Mahalanobis, normalised": mahalanobis(normalize),
+        **{f"kNN, k = {k}": neighbour(k) for k in NEIGHBOURS if k < len(bank)},
+    }
+
+
+def laplace(h: Sets, y: Tensor, validation_y: Tensor, head: Head) -> dict[str, Sets]:
+    """laplace-torch's Kronecker last layer, with the prior precision from the marginal likelihood or validation."""
+    from laplace import Laplace
+
+    linear = nn.Linear(head.loc.shape[1] - 1, len(head.loc))
+    linear.load_state_dict({"weight": head.loc[:, :-1], "bias": head.loc[:, -1]})
+    model = Laplace(nn.Sequential(nn.Identity(), linear), "classification", "last_layer", "kron")
+    with torch.enable_grad():
+        model.fit(DataLoader(TensorDataset(h["train"], y), batch_size=512))
+        model.optimize_prior_precision(pred_type="glm", method="marglik")
+
+    def logits(z: Tensor) -> Tensor:
+        return torch.cat([model(part).detach() for part in z.split(128)]).clamp_min(1e-30).log()
+
+    def on_validation(precision: float) -> float:
+        model.prior_precision = precision
+        return cross_entropy(logits(h["validation"]), validation_y).item()
+
+    scored = {name: z for name, z in h.items() if name != "train"}
+    by_evidence = {name: logits(z) for name, z in scored.items()}
+    model.prior_precision = min((10.0**power for power in range(-2, 5)), key=on_validation)
+    return {"marginal likelihood": by_evidence, "validation": {name: logits(z) for name, z in scored.items()}}
+
+
+def vbll(run: Trainer, sets: Mapping[str, Any], h: Sets) -> Sets:
+    """vbll's discriminative layer, trained with the backbone of a fresh `run`, or on the features h if it is frozen."""
+    from vbll import DiscClassification
+
+    bnn, settings = copy.deepcopy(run.bnn).train(), run.settings
+    with seeded(run.seed, torch.device("cpu")):
+        layer = DiscClassification(
+            bnn.num_features, bnn.likelihood.num_outputs, 1 / bnn.num_data, parameterization="diagonal"
+        )
+        groups = [{"params": bnn.backbone.parameters()}, {"params": layer.parameters(), "weight_decay": 0.0}]
+        optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        optimizer.param_groups[1]["lr"] = settings.head_lr
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, WarmCosine(run.num_steps))
+        for _ in range(settings.epochs):
+            for x, y in run.data.train.shuffled(settings.batch_size):
+                with torch.enable_grad():
+                    with torch.autocast("cpu", torch.bfloat16, enabled=bnn.autocast is not None):
+                        features = bnn.backbone(x if run.augment is None else run.augment(x))
+                    optimizer.zero_grad()
+                    layer._get_train_loss_fn(features.float())(y).backward()  # `forward` would also draw predictions
+                optimizer.step()
+                schedule.step()
+        h = {name: h[name] if run.frozen else bnn.features(examples) for name, examples in sets.items()}
+        probs = {name: torch.cat([layer.predictive(part, 200) for part in z.split(256)]) for name, z in h.items()}
+    return {name: values.clamp_min(1e-30).log() for name, values in probs.items()}

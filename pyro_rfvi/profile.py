@@ -1,0 +1,54 @@
+"""What a convolutional network's inner layers saw, which its last layer's features have forgotten."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NUM_LAYERS, MAX_CHANNELS, MIN_SIDE = 4, 128, 14
+
+_lock = threading.Lock()  # torch numbers its hooks with a plain counter
+
+
+def profiled_layers(backbone: nn.Module) -> tuple[nn.Conv2d, ...]:
+    """Up to four convolutions, evenly spaced over the network's first half.
+
+    A transformer's lone patch embedding says too little to count, and compiled code would not run a new hook.
+    """
+    modules = list(backbone.modules())
+    layers = [layer for layer in modules if isinstance(layer, nn.Conv2d)]
+    if len(layers) < 2 or any("_orig_mod" in layer._modules or layer._compiled_call_impl for layer in modules):
+        return ()
+    last = min(max(len(layers) // 2, NUM_LAYERS - 1), len(layers) - 1)
+    return tuple(layers[index] for index in sorted({round(i * last / (NUM_LAYERS - 1)) for i in range(NUM_LAYERS)}))
+
+
+@contextmanager
+def profiling(layers: Sequence[nn.Conv2d], size: int) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collect the `channel_moments` of each layer's first output for `size` examples, in this thread only."""
+    moments: dict[nn.Module, Tensor] = {}
+    thread = threading.get_ident()
+
+    def record(layer: nn.Module, _: Any, output: Tensor) -> None:
+        if threading.get_ident() == thread and layer not in moments and output.ndim == 4 and output.shape[0] == size:
+            moments[layer] = channel_moments(output)
+
+    with _lock:
+        handles = [layer.register_forward_hook(record) for layer in layers]
+    try:
+        yield moments
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def channel_moments(maps: Tensor) -> Tensor:
+    """Each channel's mean and log standard deviation over a grid of positions: from (B, C, H, W) to (B, 2C)."""
+    down, across = (max(side // MIN_SIDE, 1) for side in maps.shape[2:])
+    maps = maps[:, :MAX_CHANNELS, ::down, ::across].to(torch.promote_types(maps.dtype, torch.float32))
+    mean = maps.mean((2, 3), keepdim=True)
+    std = (maps - mean).square_().mean((2, 3)).sqrt()  # torch.std is several times slower on a CPU
+    return torch.cat([mean.flatten(1), (std + 1e-3).log()], dim=1)
