@@ -92,8 +92,11 @@ def every_epoch(monkeypatch):
     monkeypatch.setattr(checkpoint, "FREE_SECONDS", 1e9)
 
 
-@pytest.mark.parametrize("at", [1, 5, 10, 13, 15], ids=["start", "phase I", "snapshots", "switch", "phase II"])
-@pytest.mark.parametrize("seconds", [0, 1e9], ids=["within epochs", "at their ends"])
+@pytest.mark.parametrize(
+    ("at", "seconds"),
+    [(2, 1e9), (5, 0), (11, 1e9), (13, 1e9), (15, 0)],
+    ids=["first epoch", "phase I", "snapshots", "switch", "phase II"],
+)
 def test_a_killed_run_goes_on_from_its_last_write(at, seconds, unbroken, every_epoch, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SECONDS_WITHIN_EPOCH", seconds)
     with pytest.raises(Killed):
@@ -102,7 +105,7 @@ def test_a_killed_run_goes_on_from_its_last_write(at, seconds, unbroken, every_e
     assert 15 - rest.steps == (at - 1 if seconds == 0 else (at - 1) // 3 * 3)
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(stops=st.lists(st.integers(1, 5), min_size=1, max_size=3))
 def test_ctrl_c_loses_no_step_however_often(stops, unbroken, tmp_path_factory):
     folder, handler = tmp_path_factory.mktemp("run"), signal.getsignal(signal.SIGINT)

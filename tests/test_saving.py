@@ -40,7 +40,8 @@ def answers(model, x):
 def notes(model):
     """Every public attribute but the settings of training, so that a new one cannot be forgotten."""
     skipped = ("training", "priors", "autocast", "compiler", "metadata")
-    return {name: value for name, value in vars(model).items() if name[0] != "_" and name not in skipped}
+    public = {name: value for name, value in vars(model).items() if name[0] != "_" and name not in skipped}
+    return public | {"profiled": repr(public.get("profiled"))}
 
 
 def round_trip(model, x, path, network=None):
@@ -143,6 +144,13 @@ def test_built_in_networks_need_no_network_and_keep_their_layout(build, path):
     bnn.backbone.to(memory_format=torch.channels_last).network[0].requires_grad_(False)
     loaded = round_trip(ready(bnn, x, y), x, path)
     assert [p.requires_grad for p in loaded.parameters()] == [p.requires_grad for p in bnn.parameters()]
+
+
+def test_the_profiled_layers_are_the_saved_ones_whatever_this_release_would_choose(path):
+    x, y = torch.randn(12, 3, 8, 8), torch.arange(12) % 3
+    bnn = BNN.from_network(networks.small_cnn(3, 3, 8), x, likelihoods.Categorical(3), 12)
+    bnn.profiled = bnn.profiled[1:]
+    assert torch.equal(round_trip(ready(bnn, x, y), x, path).predictor()(x)[1], bnn.predict(x).novelty)
 
 
 STEPS = [

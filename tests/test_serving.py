@@ -57,7 +57,7 @@ def counts():
 
 
 def uncalibrated():
-    return small_bnn(likelihoods.Gaussian(noise=0.2)), curve()[0]
+    return small_bnn(), blobs()[0]
 
 
 def expected(model, x):

@@ -75,8 +75,9 @@ def _snapshot(model: Any) -> Predictor:
     if type(model) is Ensemble:
         snapshot = _Ensemble(map(_snapshot, model.members))
     elif type(model) is BNN:
-        snapshot = _Network(copy.deepcopy(model.backbone), model.num_features, copy.deepcopy(model.likelihood), Point)
-        snapshot.posterior, snapshot.recipe = _FixedHead(model.head()), copy.deepcopy(model.recipe)
+        backbone, profiled, likelihood = copy.deepcopy((model.backbone, model.profiled, model.likelihood))
+        snapshot = _Network(backbone, model.num_features, likelihood, Point)
+        snapshot.posterior, snapshot.profiled, snapshot.recipe = _FixedHead(model.head()), profiled, dict(model.recipe)
     else:
         raise TypeError(
             f"predictor() is for a BNN or an Ensemble of them, and a {type(model).__name__} may predict in its own "

@@ -9,6 +9,8 @@ from ..networks.cut import Backbone, Tap
 from ..networks.standardize import Standardize
 from . import layers
 
+_INCIDENTAL = ("training", "feature_info", "_flat_weights", "_flat_weight_refs")
+
 
 def describe(backbone: nn.Module) -> dict[str, Any]:
     """`plan` is None unless a trial shows that it rebuilds this very architecture."""
@@ -116,7 +118,7 @@ def _settings(backbone: nn.Module) -> list[Any]:
             {
                 key: tuple(value) if isinstance(value, list | tuple) else value
                 for key, value in vars(layer).items()
-                if isinstance(value, int | float | str | tuple | list) and key not in ("training", "feature_info")
+                if isinstance(value, int | float | str | tuple | list) and key not in _INCIDENTAL
             },
             [*layer._forward_pre_hooks, *layer._forward_hooks, "forward" in vars(layer)],
         )

@@ -31,6 +31,7 @@ def describe(model: Any) -> dict[str, Any]:
     notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)
     if isinstance(model, Ensemble):
         return {**description, **notes, "members": [describe(member) for member in model.members]}
+    names = {layer: name for name, layer in model.backbone.named_modules()}
     return {
         **description,
         **notes,
@@ -38,6 +39,7 @@ def describe(model: Any) -> dict[str, Any]:
         "posterior": name_among(_POSTERIORS, model.posterior),
         "likelihood": _describe_likelihood(model.likelihood),
         "backbone": backbones.describe(model.backbone),
+        "profiled": [names[layer] for layer in model.profiled],  # a later release may choose other layers
     }
 
 
@@ -60,6 +62,10 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
             posterior=_POSTERIORS[description["posterior"]],
             **description["arguments"],
         )
+        layers = dict(model.backbone.named_modules())
+        if missing := [name for name in description["profiled"] if name not in layers]:
+            raise backbones.mismatch(f"it has no layer {missing[0]!r}")
+        model.profiled = tuple(layers[name] for name in description["profiled"])
     for name in _NOTES:
         setattr(model, name, description[name])
     model.preprocessing = description["preprocessing"] and Preprocessing(**description["preprocessing"])
