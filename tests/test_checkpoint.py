@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
-from pyro_rfvi import Recipe, fit, likelihoods, networks, priors
+from pyro_rfvi import Recipe, fit, fit_ensemble, likelihoods, networks, priors
 from pyro_rfvi.training import checkpoint, prepare, steps
-from pyro_rfvi.training.together import Together
 
 from .toys import blobs, curve
 
@@ -184,17 +183,17 @@ def test_runs_without_augmentation(kind, tmp_path, monkeypatch):
     assert_same(run(tmp_path, **options), run(**options, callback=thaw if kind == "thawed" else None))
 
 
-def test_members_that_step_together(tmp_path):
-    def together(folder, stop=None):
-        options = {name: value for name, value in OPTIONS.items() if name != "progress"}
-        runs = [prepare(start, curve(64), **options, member=member, augment=Jitter(stop, ctrl_c)) for member in (0, 1)]
-        return [each.finish() for each in Together(runs).resume(folder).run().runs]
+@pytest.mark.parametrize("clip_norm", [None, 10.0], ids=["together", "apart"])
+def test_an_ensemble(clip_norm, tmp_path):
+    def fitted(folder, **options):
+        return fit_ensemble(start, curve(64), members=2, checkpoint=folder, clip_norm=clip_norm, **OPTIONS, **options)
 
-    start = networks.mlp(4, 1, (8,))
+    start, signals = networks.mlp(4, 1, (8,)), [ctrl_c]
     with pytest.raises(KeyboardInterrupt):
-        together(tmp_path, stop=11)
-    for resumed, unbroken in zip(together(tmp_path), together(None), strict=True):
-        assert_same(resumed, unbroken)
+        fitted(tmp_path, callback=lambda _, row: row["epoch"] == 4 and signals and signals.pop()())
+    resumed, unbroken = fitted(tmp_path), fitted(None)
+    for pair in zip([resumed, *resumed.members], [unbroken, *unbroken.members], strict=True):
+        assert_same(*pair)
 
 
 def test_a_script_with_no_seed_resumes_although_it_draws_another_network(tmp_path):
