@@ -60,6 +60,7 @@ class Trainer:
         self.frozen = frozen.is_frozen(bnn)
         # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
         self.whole, self.splits = bnn, splits
+        self.data: Splits
         if self.frozen and recipe.on_features and augment is None and not isinstance(splits.train, Stream):
             self.bnn, self.data = frozen.last_layer_of(bnn), frozen.CachedSplits.through(bnn, splits)
         else:
