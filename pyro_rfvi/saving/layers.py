@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..networks.cut import Tap
+from ..networks.ramps import Ramps
 from ..networks.standardize import Standardize
 
 _DROPOUTS = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
@@ -16,7 +17,7 @@ _NAMES = [*_DROPOUTS, *_ACTIVATIONS.split(), *_OTHERS.split()]
 _NAMES += [f"{name}{rank}d" for name in _SPATIAL.split() for rank in (1, 2, 3)]
 
 LAYERS: dict[str, type[nn.Module]] = {name: getattr(nn, name) for name in _NAMES}
-LAYERS |= {"Standardize": Standardize, "Tap": Tap}
+LAYERS |= {"Ramps": Ramps, "Standardize": Standardize, "Tap": Tap}
 BLOCKS = ("BasicBlock", "Bottleneck")
 """torchvision's residual blocks. Like a `Sequential`, they only call their children."""
 
