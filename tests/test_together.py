@@ -18,8 +18,12 @@ from .toys import blobs, curve
     [
         (blobs, 3, {"method": "map", "class_weight": [1, 2, 3]}),
         (lambda: blobs(200, classes=5), 5, {"batch_size": 60}),
-        (curve, 1, {}),
-        (lambda: (curve()[0], curve()[1][:, None]), 2, {"likelihood": likelihoods.StudentT(noise="input")}),
+        (curve, 1, {"method": "rfvi"}),
+        (
+            lambda: (curve()[0], curve()[1][:, None]),
+            2,
+            {"likelihood": likelihoods.StudentT(noise="input"), "method": "rfvi"},
+        ),
     ],
 )
 def test_each_member_takes_the_steps_that_it_would_alone(data, outputs, options, monkeypatch):

@@ -7,6 +7,7 @@ from .box import Box
 from .corrupted import Corrupted
 from .external import External
 from .noise import Noise
+from .redrawn import Redrawn
 
 __all__ = [
     "Adversarial",
@@ -18,4 +19,5 @@ __all__ = [
     "InputContext",
     "Noise",
     "Points",
+    "Redrawn",
 ]

@@ -11,14 +11,12 @@ from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
-from torch import nn
 
 from ..likelihoods import Likelihood
 from ..models import Ensemble
-from ..modes import seeded
-from ..networks import mlp
-from ..training import Recipe, fit_ensemble
+from ..training import Recipe
 from . import columns
+from .training import train
 
 MIN_ROWS = 10
 
@@ -29,7 +27,7 @@ class TableEstimator(BaseEstimator, ABC):
     :param members: how many networks.
     :param hidden: the widths of each network's hidden layers.
     :param method: as in `fit`; "map" gives a deep ensemble with no function-space prior.
-    :param epochs: by default chosen from the number of rows.
+    :param epochs: by default a short run and a long one are tried, and held-out rows choose.
     :param progress: show a progress bar on stderr.
     """
 
@@ -74,19 +72,9 @@ class TableEstimator(BaseEstimator, ABC):
         if not x.shape[1]:
             raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        with seeded(seed, torch.device("cpu")):
-            network = mlp(x.shape[1], likelihood.num_outputs, self.hidden, nn.GELU)
-        model = fit_ensemble(
-            network,
-            (x, targets),
-            members=self.members,
-            method=self.method,
-            likelihood=likelihood,
-            epochs=self.epochs,
-            device="cpu",
-            seed=seed,
-            progress=self.progress,
-        )
+        data = torch.tensor(x, dtype=torch.float32, device="cpu"), torch.tensor(targets, device="cpu")
+        options = {"members": self.members, "method": self.method, "progress": self.progress}
+        model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
         self.model_ = model.double()  # float32 would round a row's answer differently in different batches
         return self
 

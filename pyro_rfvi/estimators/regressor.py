@@ -4,12 +4,14 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood, StudentT
 from .base import TableEstimator
 
 
 class RFVIRegressor(RegressorMixin, TableEstimator):
-    """Multi R-FVI for one real target, with noise that depends on the input. `TableEstimator` lists the parameters.
+    """Multi R-FVI for one real target, with heavy-tailed noise that depends on the input.
+
+    `TableEstimator` lists the parameters.
 
     Example::
 
@@ -34,4 +36,5 @@ class RFVIRegressor(RegressorMixin, TableEstimator):
             raise ValueError(f"y must hold finite numbers; for classes use RFVIClassifier. {error}") from None
         if (y == y[0]).all():
             raise ValueError(f"Every target is {y[0]}: a regression needs targets that differ.")
-        return y, Gaussian(noise="input")
+        # A t density peaks at 0.38 / σ, so it cannot give one step between rounded targets a probability above 1.
+        return y, StudentT(noise="input", df=5.0, min_noise=0.4 * np.diff(np.unique(y)).min())

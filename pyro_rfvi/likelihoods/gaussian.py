@@ -19,17 +19,23 @@ class Gaussian(Likelihood):
 
     :param noise: σ in the targets' units; "learned" for one σ per target, fitted with the weights; or
         "input" for a σ(x) whose logarithm the network gives in `num_outputs` further outputs.
+    :param min_noise: added to σ, in the targets' units. It keeps the density from spiking on rounded targets.
     """
 
     df = math.inf
     shift: Tensor
     unit: Tensor
     log_noise: Tensor | None
+    min_noise: Tensor | None
 
-    def __init__(self, num_outputs: int = 1, noise: Noise = "learned") -> None:
+    def __init__(self, num_outputs: int = 1, noise: Noise = "learned", *, min_noise: float = 0.0) -> None:
         super().__init__(num_outputs, num_outputs, 2 * num_outputs if noise == "input" else num_outputs)
         self.register_buffer("shift", torch.zeros(num_outputs))
         self.register_buffer("unit", torch.ones(num_outputs))
+        if not 0 <= min_noise < math.inf or (min_noise and not isinstance(noise, str)):
+            raise ValueError(f'min_noise must be from 0 up, and is for "learned" or "input" noise; got {min_noise}.')
+        floor = torch.tensor(float(min_noise)) if min_noise else None
+        self.register_buffer("min_noise", floor, persistent=False)
         self.fixed_noise = None
         if noise == "input":
             self.log_noise = None
@@ -86,7 +92,8 @@ class Gaussian(Likelihood):
         if self.fixed_noise is not None:
             return torch.full_like(self.unit, self.fixed_noise)
         log_noise = noise_outputs.clamp(-12, 12) if self.log_noise is None else self.log_noise
-        return self.unit * log_noise.exp()
+        noise = self.unit * log_noise.exp()
+        return noise if self.min_noise is None else noise + self.min_noise
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Normal(loc, scale)
@@ -98,10 +105,12 @@ class StudentT(Gaussian):
     :param df: the degrees of freedom; above 2, so that predictions have a standard deviation.
     """
 
-    def __init__(self, num_outputs: int = 1, noise: Noise = "learned", df: float = 4.0) -> None:
+    def __init__(
+        self, num_outputs: int = 1, noise: Noise = "learned", df: float = 4.0, *, min_noise: float = 0.0
+    ) -> None:
         if not 2 < df < math.inf:
             raise ValueError(f"df must be finite and above 2, got {df}.")
-        super().__init__(num_outputs, noise)
+        super().__init__(num_outputs, noise, min_noise=min_noise)
         self.df = df
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:

@@ -7,9 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..contexts import Points
 from ..guides import MeanField, Point
-from ..inputs import Inputs
+from ..likelihoods import Likelihood
 from ..networks.cut import Backbone, Tap
+from ..networks.ramps import Ramps
+from ..networks.standardize import Standardize
+from ..priors import Prior
 from .bnn import BNN
 
 Part = TypeVar("Part", bound=nn.Module)
@@ -18,7 +22,9 @@ _ELEMENTWISE = (nn.Dropout, nn.ELU, nn.GELU, nn.Identity, nn.LeakyReLU, nn.ReLU,
 
 
 class StackedBNN(BNN):
-    """The sum of the members' ELBOs, through `BNN`'s own model and guide: f has the shape (E, B, Q).
+    """The sum of the members' ELBOs, through `BNN`'s own model and guide.
+
+    They take x (B, E, D) and y (B, E, ...), a batch for each member, and f has the shape (E, B, Q).
 
     The members' parameters become views of this model's, until `release`. Its sites lack a plate for the
     members, so it runs with Pyro's validation off.
@@ -30,6 +36,7 @@ class StackedBNN(BNN):
         backbone = nn.Sequential(*(_StackedLinear(layer) if type(layer) is nn.Linear else layer for layer in layers))
         likelihood = stack([member.likelihood for member in members], buffers=False)
         super().__init__(backbone, first.num_features, likelihood, first.num_data)
+        self.likelihood: Any = _StackedLikelihood(likelihood)
         self.posterior = stack([member.posterior for member in members])
         self.members = tuple(members)
 
@@ -42,7 +49,7 @@ class StackedBNN(BNN):
             type(bnn.posterior) in (Point, MeanField)
             and type(bnn.likelihood).__module__.startswith("pyro_rfvi.")  # others may not broadcast over members
             and not (bnn.weight_noise or bnn.autocast or bnn.compiler)
-            and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for layer in layers)
+            and all(type(layer) in (nn.Linear, Ramps, Standardize, *_ELEMENTWISE) for layer in layers)
             and len(set(linears)) == len(linears) > 0
             and all(parameter.requires_grad for parameter in bnn.parameters())
             and not any(part._forward_hooks or part._forward_pre_hooks for part in bnn.modules())
@@ -56,12 +63,49 @@ class StackedBNN(BNN):
     def release(self) -> None:
         """Give the members' parameters memory of their own again."""
         for member in self.members:
-            member.likelihood.flat = self.likelihood.flat
+            member.likelihood.flat = self.likelihood.inner.flat
             for parameter in member.parameters():
                 parameter.data = parameter.data.clone()
 
-    def _as_features(self, h: Any, x: Inputs) -> Tensor:
-        return h
+    def context_points(self, x: Any, priors: dict[int, Prior], weights: Any = None) -> tuple[Points, dict[int, Points]]:
+        drawn: Any = {
+            index: rows for index, prior in priors.items() if (rows := prior.context.new_inputs(x)) is not None
+        }
+        parts = [x, *drawn.values()]
+        features = self.backbone(torch.cat(parts).transpose(0, 1)).split([len(part) for part in parts], dim=1)
+        batch, *others = (Points(h, None, self.likelihood.num_functions) for h in features)
+        new = dict(zip(drawn, others, strict=True))
+        return batch, {index: prior.context.points(batch, new.get(index)) for index, prior in priors.items()}
+
+    def log_likelihood(self, x: Tensor, y: Tensor) -> Tensor:
+        """That of the posterior's mean, summed over the rows and averaged over the members."""
+        f = self.head().mean(self.backbone(x.transpose(0, 1)))
+        return self.likelihood.log_prob(f, y).sum(1).mean()
+
+
+class _StackedLikelihood(nn.Module):
+    """What training asks of a `Likelihood`, for targets (B, E, ...)."""
+
+    def __init__(self, inner: Likelihood) -> None:
+        super().__init__()
+        self.inner, self.num_functions = inner, inner.num_functions
+
+    def conform(self, y: Tensor, f: Tensor) -> Tensor:
+        return self.inner.conform(y.transpose(0, 1).flatten(0, 1), f.flatten(0, 1)).unflatten(0, f.shape[:2])
+
+    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> Any:
+        return self.inner.distribution(f, scale)
+
+    def example_weights(self, y: Tensor) -> Tensor | None:
+        return self.inner.example_weights(y)
+
+    def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        y = self.conform(y, f)
+        return self.distribution(f).log_prob(y)
+
+    def misfit(self, f: Tensor, y: Tensor) -> Tensor:
+        """(E, 1). Only classes and labels have a relative λ in the recipes that stack, and they have no parameters."""
+        return torch.stack([self.inner.misfit(*member) for member in zip(f, y.unbind(1), strict=True)])
 
 
 class _StackedLinear(nn.Module):
@@ -70,7 +114,6 @@ class _StackedLinear(nn.Module):
         self.weight, self.bias = stacked.weight, stacked.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.expand(self.weight.shape[0], -1, -1)
         return x.bmm(self.weight.mT) if self.bias is None else self.bias.baddbmm(x, self.weight.mT)
 
 

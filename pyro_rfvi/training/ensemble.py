@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..data import Data
+from ..files import PathLike
 from ..models import Ensemble
 from ..modes import seeded
+from .checkpoint import Checkpoint
 from .fit import prepare_checked
-from .prepare import choose_seed
+from .folds import on_fold, out_of_fold
+from .prepare import choose_seed, prepare
 from .together import Together
 from .trainer import Callback, Trainer
 
@@ -20,32 +24,54 @@ def fit_ensemble(
     train: Data,
     *,
     members: int = 5,
+    folds: bool = False,
     calibrate: bool = True,
     progress: bool = True,
     callback: Callback | None = None,
+    checkpoint: PathLike | None = None,
     seed: int | None = None,
     **options: Any,
 ) -> Ensemble:
-    """`fit` several members on one validation split: a deep ensemble with method="map", or Multi R-FVI.
+    """`fit` several members: a deep ensemble with method="map", or Multi R-FVI.
 
     Each member draws an untrained network's weights anew; a pretrained one's are kept. Only the mixture is
     calibrated, since an average of calibrated members is underconfident. Plain MLPs on a table train together, as
     one batched network.
+
+    :param folds: let each member hold out a fold of its own, rather than all share one validation split. It suits
+        small data. `recipe["held_out_nll"]` is then the calibrated NLL over the folds.
+    :param checkpoint: a folder in which the run is kept as it goes. The same call then resumes it.
     """
     if members < 1:
         raise ValueError(f"members must be at least 1, got {members}.")
-    seed = choose_seed(seed)
-    runs: Iterator[Trainer] = (
-        prepare_checked(network, train, calibrate, seed=seed, member=member, **options) for member in range(members)
-    )
-    run = next(runs)
-    runs = chain([run], runs)  # prepared one by one, since each may hold its own copy of the data
+    if folds and options.pop("validation", None) is not None:
+        raise ValueError("With folds=True the members hold out their own rows: drop either it or validation=.")
+
+    def folder(member: int) -> Path | None:
+        """The first member's is the checkpoint itself, which members that train together share."""
+        return None if checkpoint is None else Path(checkpoint, f"member-{member}" if member else "")
+
+    def prepared(member: int) -> Trainer:
+        if not folds:
+            return prepare_checked(network, train, calibrate, seed=seed, member=member, **options)
+        return on_fold(
+            prepare(network, train, validation=0, seed=seed, member=member, **options), member, members, seed
+        )
+
+    seed = choose_seed(Checkpoint.seed_in(checkpoint) if checkpoint is not None and seed is None else seed)
+    run = prepared(0)
+    runs: Iterator[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
     if members > 1 and Together.accepts(run):
-        runs = iter(Together(list(runs)).run(progress=progress, callback=callback).runs)
+        runs = iter(Together(list(runs)).resume(checkpoint).run(progress=progress, callback=callback).runs)
     else:
-        runs = (run.run(progress=progress, callback=callback) for run in runs)
-    ensemble = Ensemble(run.finish(calibrate=False) for run in runs)
-    if calibrate:
-        with seeded(seed, ensemble.calibration.scale.device):  # a Dataset may draw random numbers
+        runs = (run.resume(folder(m)).run(progress=progress, callback=callback) for m, run in enumerate(runs))
+    models, splits = zip(*((run.finish(calibrate=False), run.splits if folds else None) for run in runs), strict=True)
+    ensemble = Ensemble(models)
+    with seeded(seed, ensemble.calibration.scale.device):  # a Dataset may draw random numbers
+        if calibrate and folds:
+            raw, y = out_of_fold(ensemble, splits)
+            scores = raw.rescaled(*ensemble.calibrate_on(raw, y).calibration.factors()).log_prob(y)
+            ensemble.recipe = ensemble.recipe | {"held_out_nll": -scores.mean().item()}
+        elif calibrate:
             run.splits.calibrate(ensemble)
     return ensemble.eval()

@@ -1,21 +1,24 @@
 """Training an ensemble's members in one loop, at little more than the cost of one."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from .. import distributed
 from ..models import BNN
 from ..models.stacked import StackedBNN
-from .recipes import RECIPES
+from .examples import Examples, Tensors
+from .recipes import Recipe
 from .trainer import Callback, Trainer
 
 
 class Together(Trainer):
-    """Steps the fresh `runs` as one `StackedBNN`. Each keeps its own trajectory and priors.
+    """Steps the fresh `runs` as one `StackedBNN`. Each keeps its own data, trajectory and priors.
 
-    The members see the same batches. They share a history, with their mean loss and their mixture's NLL.
+    The members' data must be of one size. They share a history, with the means of their losses and of their NLLs.
     """
 
     bnn: StackedBNN
@@ -24,17 +27,24 @@ class Together(Trainer):
         first, self.runs = runs[0], runs
         with first._seeded():
             stacked = StackedBNN([run.bnn for run in runs])
-        super().__init__(stacked, first.recipe, first.settings, first.data, first.seed, first.augment)
+        super().__init__(stacked, first.recipe, first.settings, first.data, first.seed)
+        train, validation = zip(*((run.data.train, run.data.validation) for run in runs), strict=True)
+        self.data = replace(
+            self.data, train=_SideBySide.of(train), validation=validation[0] and _SideBySide.of(validation)
+        )
 
     @staticmethod
     def accepts(run: Trainer) -> bool:
         """Whether runs like this one can step together, with the same objective as apart."""
         return (
-            run.recipe.priors in (None, RECIPES["rfvi"].priors)
+            _has_stackable_priors(run.recipe)
+            and run.augment is None
             and run.settings.clip_norm is None  # it would bound all the members' gradients together
             and distributed.world_size() == 1
             and not run.whole.recipe["pretrained"]  # members that start alike need their own batches to differ
             and StackedBNN.accepts(run.whole)
+            and isinstance(run.data.train, Tensors)
+            and isinstance(run.data.validation, Tensors | None)
             and isinstance(x := run.data.train.first_batch()[0], torch.Tensor)
             and x.ndim == 2
         )
@@ -61,3 +71,37 @@ class Together(Trainer):
     def _take_snapshot(self) -> None:
         for run in self.runs:
             run._take_snapshot()
+
+    @torch.no_grad()
+    def _nll(self, examples: Examples) -> float:
+        self.bnn.backbone.eval()
+        return -sum(self.bnn.log_likelihood(x, y).item() for x, y in examples.data) / len(examples)
+
+
+def _has_stackable_priors(recipe: Recipe) -> bool:
+    """Whether it has none, or is one of ours on the trajectory. Other priors may not broadcast over members."""
+    return recipe.priors is None or (recipe.snapshots > 0 and recipe.priors.__module__.startswith("pyro_rfvi."))
+
+
+@dataclass(frozen=True)
+class _SideBySide(Examples):
+    """The members' examples, whose batches are x (B, E, D) and y (B, E, ...)."""
+
+    parts: Sequence[Examples]
+
+    @classmethod
+    def of(cls, parts: Sequence[Examples]) -> Self:
+        return cls(parts[0].targets, parts[0].batch_size, parts)
+
+    @property
+    def data(self) -> Any:
+        return self._load(torch.arange(len(self), device="cpu").split(1024))
+
+    def subset(self, rows: Tensor) -> Self:
+        return self.of([part.subset(rows) for part in self.parts])
+
+    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = list(batches)
+        for loaded in zip(*(part._load(batches) for part in self.parts), strict=True):
+            x, y = zip(*loaded, strict=True)
+            yield torch.stack(x, 1), torch.stack(y, 1)
