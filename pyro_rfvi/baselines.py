@@ -133,7 +133,7 @@ def _move_at_the_weights_rate(run: Trainer, raw_scale: Tensor) -> None:
 def _inherit(model: Predictor, bnn: BNN) -> None:
     """Give `model` what `prepare` and training noted on `bnn`."""
     model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
-    model.recipe, model.history = bnn.recipe, bnn.history
+    model.recipe, model.history = {**bnn.recipe, "evidence": False}, bnn.history
     if isinstance(model, BNN):
         model.autocast, model.compiler = bnn.autocast, bnn.compiler
 

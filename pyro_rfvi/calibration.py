@@ -24,7 +24,7 @@ _TABLES = (
 
 
 class Calibration(nn.Module):
-    """Two factors, the profile's evidence for each class, and the reference for conformal sets and novelty.
+    """Two factors, a second opinion on the classes, and the reference for conformal sets and novelty.
 
     `scale` is a classifier's temperature or multiplies a regression's noise, and `spread` multiplies the
     posterior's standard deviation. Training makes all of it stale, and it is then ignored.
@@ -58,11 +58,11 @@ class Calibration(nn.Module):
     def has_evidence(self) -> bool:
         return self.evidence_layer.numel() > 0 and bool(self.fresh)
 
-    def evidence(self, profile: Tensor | None) -> Tensor | float:
-        """What to add to the logits, (B, Q): a linear discriminant on the profile (B, P), weighed on held-out data."""
-        if profile is None or not self.has_evidence:
+    def evidence(self, features: Tensor, profile: Tensor | None) -> Tensor | float:
+        """What to add to the logits, (B, Q): a linear discriminant on the profile, or else on the features."""
+        if not self.has_evidence:
             return 0.0
-        return Head(self.evidence_layer).mean(profile - self.of_appearance_origin)
+        return Head(self.evidence_layer).mean((features if profile is None else profile) - self.of_appearance_origin)
 
     def reference(self) -> Reference | None:
         if not self.fresh:
@@ -78,12 +78,12 @@ class Calibration(nn.Module):
         """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
 
         :param groups: the class or bin of every input, in that order.
-        :param with_evidence: whether a classifier's profile may change its logits.
+        :param with_evidence: whether the density of each class may add to a classifier's logits.
         """
         raw, tables = known[0], {}
         appearance = torch.cat([p.appearance for p in known])
         density, squared = FeatureDensity.fit(appearance, groups, len(y), mixed_units=True)
-        if with_evidence and isinstance(raw, ClassPrediction) and raw.profile is not None:
+        if with_evidence and isinstance(raw, ClassPrediction):
             layer, left_out = _discriminant(density, squared, groups.unique(), raw.loc.shape[-1])
             weight = fit_evidence_weight(raw, y, left_out)
             raw, tables["evidence_layer"] = replace(raw, loc=raw.loc + weight * left_out), weight * layer

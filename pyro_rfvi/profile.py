@@ -46,9 +46,12 @@ def profiling(layers: Sequence[nn.Conv2d], size: int) -> Iterator[dict[nn.Module
 
 
 def channel_moments(maps: Tensor) -> Tensor:
-    """Each channel's mean and log standard deviation over a grid of positions: from (B, C, H, W) to (B, 2C)."""
+    """Each channel's mean, log std and asinh(mean / std) over a grid of positions: from (B, C, H, W) to (B, 3C).
+
+    Flat images have small means and would pass for very ordinary ones; the ratio is what shows them up.
+    """
     down, across = (max(side // MIN_SIDE, 1) for side in maps.shape[2:])
     maps = maps[:, :MAX_CHANNELS, ::down, ::across].to(torch.promote_types(maps.dtype, torch.float32))
     mean = maps.mean((2, 3), keepdim=True)
-    std = (maps - mean).square_().mean((2, 3)).sqrt()  # torch.std is several times slower on a CPU
-    return torch.cat([mean.flatten(1), (std + 1e-3).log()], dim=1)
+    std = (maps - mean).square_().mean((2, 3)).sqrt() + 1e-3  # torch.std is several times slower on a CPU
+    return torch.cat([mean.flatten(1), std.log(), (mean.flatten(1) / std).asinh()], dim=1)

@@ -38,7 +38,8 @@ def untrained(evidence=True):
 def test_channel_moments_match_numpy(height, width, channels):
     maps = np.random.default_rng(channels).normal(3, 2, size=(2, channels, height, width))
     grid = maps[:, :128, :: max(height // 14, 1), :: max(width // 14, 1)]
-    expected = np.hstack([grid.mean((2, 3)), np.log(grid.std((2, 3)) + 1e-3)])
+    mean, std = grid.mean((2, 3)), grid.std((2, 3)) + 1e-3
+    expected = np.hstack([mean, np.log(std), np.arcsinh(mean / std)])
     np.testing.assert_allclose(channel_moments(torch.tensor(maps)), expected, atol=1e-9)
 
 
@@ -51,7 +52,7 @@ def test_which_layers_are_profiled(depth, chosen):
 def test_the_profile_is_each_inputs_own_and_leaves_no_hooks():
     bnn, (x, _) = untrained(), grains(40, 3)
     p = bnn.predict(x)
-    torch.testing.assert_close(p.profile[:, :64], channel_moments(bnn.profiled[0](x)))
+    torch.testing.assert_close(p.profile[:, :96], channel_moments(bnn.profiled[0](x)))
     with ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(bnn.predict, x.split(2)))
     for other in (parts, [bnn.predict(x, batch_size=7)], [p[:9], p[9:]], [copy.deepcopy(bnn).predict(x)]):
@@ -65,7 +66,7 @@ def test_evidence_is_the_discriminant_and_helps_only_when_asked():
     (x, y), bnn = grains(300, 3), untrained()
     p, density = bnn.predict(x), bnn.calibration.reference().novelty.of_appearance
     squared = torch.cdist((p.profile - density.origin) @ density.whitener, density.centres).square()
-    ratio = bnn.calibration.evidence(p.profile) / (squared.mean(1, keepdim=True) - squared)
+    ratio = bnn.calibration.evidence(p.features, p.profile) / (squared.mean(1, keepdim=True) - squared)
     assert ratio.median() > 0 and (ratio / ratio.median() - 1).abs().median() < 1e-3
     assert (p.label == y).float().mean() > 0.8
 
@@ -73,6 +74,13 @@ def test_evidence_is_the_discriminant_and_helps_only_when_asked():
     calibrated = plain.predict(x).label
     plain.calibration.expire()
     assert torch.equal(calibrated, plain.predict(x).label)
+
+
+def test_without_convolutions_the_evidence_reads_the_features():
+    bnn, (x, y) = small_bnn(), blobs(300, seed=2)
+    bnn.recipe["evidence"] = True
+    p = bnn.calibrate(blobs(300, seed=1)).predict(x)
+    assert p.profile is None and (p.label == y).float().mean() > 0.9
 
 
 def test_useless_evidence_gets_next_to_no_weight():

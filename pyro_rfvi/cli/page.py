@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..evaluation import plots
-from ..evaluation.evaluate import _scores, _summarise
+from ..evaluation.evaluate import example_scores, summarise
 from ..folders import ImageFolder
 from ..images import open_image
 from . import answers
@@ -86,8 +86,8 @@ class Report:
         """Those of `evaluate`, without a second pass through the network."""
         if self._scored.empty:
             return {}
-        scores = _scores(*self._scored_pair, with_strangeness=False)
-        return _summarise({name: values.flatten().double() for name, values in scores.items()})
+        scores = example_scores(*self._scored_pair, with_strangeness=False)
+        return summarise({name: values.flatten().double() for name, values in scores.items()})
 
     @cached_property
     def cautions(self) -> list[str]:

@@ -76,7 +76,7 @@ def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None)
         raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
     keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
     read = ((x, *bnn.features_and_profile(x)) for x in batches)
-    return [Read(h, bnn.as_inputs(x) if keep else None, width, bnn.calibration.evidence(p)) for x, h, p in read]
+    return [Read(h, bnn.as_inputs(x) if keep else None, width, bnn.calibration.evidence(h, p)) for x, h, p in read]
 
 
 def output_names(bnn: BNN) -> list[Any]:

@@ -27,8 +27,8 @@ def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None
     if ood is not None and not isinstance(ood, Mapping):
         raise TypeError(f'ood must map names to inputs, as in {{"svhn": x}}, got {type(ood).__name__}.')
     batches = model.batches(test)
-    ordinary = _columns(batches, (_scores(model.predict(x, **options), y, bool(ood)) for x, y in batches))
-    results = _summarise(ordinary)
+    ordinary = _columns(batches, (example_scores(model.predict(x, **options), y, bool(ood)) for x, y in batches))
+    results = summarise(ordinary)
     for name, data in (ood or {}).items():
         batches = model.batches(data)
         foreign = _columns(batches, (_strangeness(model.predict(x, **options)) for x in batches.unlabelled()))
@@ -45,7 +45,8 @@ def _columns(batches: Batches, chunks: Iterable[dict[str, Tensor]]) -> dict[str,
     return inputs.collect(batches.gather(own))
 
 
-def _scores(p: Any, y: Tensor, with_strangeness: bool) -> dict[str, Tensor]:
+def example_scores(p: Any, y: Tensor, with_strangeness: bool) -> dict[str, Tensor]:
+    """What the metrics need to know of each example."""
     scores = _class_scores(p, y) if isinstance(p, Classification) else _value_scores(p, y)
     return {**scores, "nll": -p.log_prob(y), **(_strangeness(p) if with_strangeness else {})}
 
@@ -77,7 +78,8 @@ def _strangeness(p: Any) -> dict[str, Tensor]:
     return {"novelty": p.novelty, "entropy": entropy}
 
 
-def _summarise(column: dict[str, Tensor]) -> dict[str, float]:
+def summarise(column: dict[str, Tensor]) -> dict[str, float]:
+    """The metrics, from `example_scores`."""
     if "correct" in column:
         return {
             "accuracy": column["correct"].mean().item(),

@@ -157,7 +157,7 @@ class BNN(LastLayerNetwork, PyroModule):
         if sites.predicting():
             h, profile = self.features_and_profile(x)
             psi = pyro.sample("psi", self.weight_prior().weights(self.posterior.loc))
-            f = Head(sites.per_plate(psi)).mean(h) + self.calibration.evidence(profile)
+            f = Head(sites.per_plate(psi)).mean(h) + self.calibration.evidence(h, profile)
             pyro.deterministic("f", self.likelihood.in_user_units(f, self.calibration.factors()[0]), event_dim=2)
             return Latent(f, h)
 

@@ -95,5 +95,5 @@ class Predictor(nn.Module):
         if reference is None:
             return raw
         if self.calibration.has_evidence:
-            raw = replace(raw, loc=raw.loc + self.calibration.evidence(raw.profile))
+            raw = replace(raw, loc=raw.loc + self.calibration.evidence(raw.features, raw.profile))
         return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)

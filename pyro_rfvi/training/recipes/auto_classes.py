@@ -10,14 +10,24 @@ from ...likelihoods import Categorical
 from ...priors import Prior
 from ..screening import destructive
 from .base import Recipe
-from .papers import RECIPES
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
 
 def on_the_trajectory(run: "Trainer") -> list[Prior]:
-    return list(RECIPES["rfvi"].priors(run))
+    """A prior that each training input answers as its nearest class did along the trajectory.
+
+    Unlike the paper's, at adversarial features, its gradients reach the backbone and draw each class together.
+    """
+    if not isinstance(run.bnn.likelihood, Categorical):
+        return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True)]
+    temperature = 12 / run.bnn.num_features
+    return [
+        priors.TrajectoryPrior(
+            run.trajectory, contexts.Batch(), kl_weight=0.1, relative=True, std_scale=3, temperature=temperature
+        )
+    ]
 
 
 def on_corruptions(run: "Trainer") -> list[Prior]:
@@ -29,8 +39,8 @@ def on_corruptions(run: "Trainer") -> list[Prior]:
     corruptions = destructive(IMAGE_CORRUPTIONS, run.bnn, run.data.sample)
     if not corruptions:
         return []
-    context = contexts.Corrupted(corruptions, size=max(run.settings.batch_size // 8, 2))
-    return [priors.IsotropicPrior(context, kl_weight=0.002, std=1.0)]
+    context = contexts.Corrupted(corruptions, size=max(run.settings.batch_size // 16, 2))
+    return [priors.IsotropicPrior(context, kl_weight=0.004, std=1.0)]
 
 
 def _priors(run: "Trainer") -> list[Prior]:

@@ -20,7 +20,7 @@ class Recipe:
     :param snapshots: how many the trajectory takes, each 2% of the run apart, up to the switch.
     :param weight_decay: whether the optimiser's weight decay is on by default.
     :param on_features: whether a frozen backbone's priors ignore the inputs, so that its features can be cached.
-    :param evidence: whether calibration may add the inner layers' evidence to a convolutional classifier's logits.
+    :param evidence: whether calibration may add a linear discriminant to a classifier's logits.
     """
 
     name: str
