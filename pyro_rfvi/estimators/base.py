@@ -27,7 +27,7 @@ class TableEstimator(BaseEstimator, ABC):
     :param members: how many networks.
     :param hidden: the widths of each network's hidden layers.
     :param method: as in `fit`; "map" gives a deep ensemble with no function-space prior.
-    :param epochs: by default a short run and a long one are tried, and held-out rows choose.
+    :param epochs: by default a free ensemble and a restrained one are trained, and held-out rows choose.
     :param progress: show a progress bar on stderr.
     """
 

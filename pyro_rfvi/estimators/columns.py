@@ -13,7 +13,7 @@ MAX_CATEGORIES = 256
 """A text column gives an input for each of its commonest values, up to this many, that occur at least twice."""
 
 MAX_DEVIATIONS = 1e4
-"""Numbers are clipped this many standard deviations from their mean, so that float32 can square them."""
+"""Numbers are clipped this many standard deviations from their median, so that float32 can square them."""
 
 
 def learn(values: pd.Series) -> Column:
@@ -27,16 +27,17 @@ def learn(values: pd.Series) -> Column:
     known = numbers[~np.isnan(numbers)]
     column: Column = {"kind": kind, "has_gaps": 0 < len(known) < len(numbers)}
     if len(np.unique(known)) > 1:
-        centre, span = np.median(known), np.ptp(known)  # the scaler would take 1e18 ± 1000, or 1e-200, for a constant
-        scaler = StandardScaler().fit((known[:, None] - centre) / span)
-        column |= {"mean": float(centre + span * scaler.mean_[0]), "std": float(span * scaler.scale_[0])}
+        # Around the median, float32 tells the ordinary values apart however large an outlier is.
+        median, span = np.median(known), np.ptp(known)
+        scaler = StandardScaler().fit((known[:, None] - median) / span)  # it would take 1e-200 for a constant
+        column |= {"median": float(median), "std": float(span * scaler.scale_[0])}
     return column
 
 
 def encode(values: pd.Series, column: Column) -> np.ndarray:
     """The inputs (N, K) that a column gives. K is 0 for one that was constant, empty or an identifier.
 
-    A missing number becomes the mean, and has a flag if some were missing in training. Missing text is a category.
+    A missing number becomes the median, and has a flag if some were missing in training. Missing text is a category.
     A rare or unseen category is all zeros.
     """
     nothing = np.empty((len(values), 0))
@@ -46,7 +47,7 @@ def encode(values: pd.Series, column: Column) -> np.ndarray:
         encoder = OneHotEncoder(categories=[column["categories"]], handle_unknown="ignore", sparse_output=False)
         return encoder.fit_transform(_texts(values).to_numpy(object)[:, None])
     numbers = _numbers(values, column["kind"])[:, None]
-    scaled = (numbers - column["mean"]) / column["std"] if "std" in column else nothing
+    scaled = (numbers - column["median"]) / column["std"] if "std" in column else nothing
     flags = np.isnan(numbers) if column["has_gaps"] else nothing
     return np.hstack([np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), flags])
 

@@ -34,9 +34,9 @@ class StackedBNN(BNN):
         first = members[0]
         layers = [stack(group) for group in zip(*map(_layers, members), strict=True)]
         backbone = nn.Sequential(*(_StackedLinear(layer) if type(layer) is nn.Linear else layer for layer in layers))
-        likelihood = stack([member.likelihood for member in members], buffers=False)
-        super().__init__(backbone, first.num_features, likelihood, first.num_data)
-        self.likelihood: Any = _StackedLikelihood(likelihood)
+        likelihood = _StackedLikelihood([member.likelihood for member in members])
+        super().__init__(backbone, first.num_features, likelihood.inner, first.num_data)
+        self.likelihood: Any = likelihood
         self.posterior = stack([member.posterior for member in members])
         self.members = tuple(members)
 
@@ -86,9 +86,9 @@ class StackedBNN(BNN):
 class _StackedLikelihood(nn.Module):
     """What training asks of a `Likelihood`, for targets (B, E, ...)."""
 
-    def __init__(self, inner: Likelihood) -> None:
+    def __init__(self, parts: Sequence[Likelihood]) -> None:
         super().__init__()
-        self.inner, self.num_functions = inner, inner.num_functions
+        self.parts, self.inner, self.num_functions = tuple(parts), stack(parts, buffers=False), parts[0].num_functions
 
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
         return self.inner.conform(y.transpose(0, 1).flatten(0, 1), f.flatten(0, 1)).unflatten(0, f.shape[:2])
@@ -104,8 +104,7 @@ class _StackedLikelihood(nn.Module):
         return self.distribution(f).log_prob(y)
 
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:
-        """(E, 1). Only classes and labels have a relative λ in the recipes that stack, and they have no parameters."""
-        return torch.stack([self.inner.misfit(*member) for member in zip(f, y.unbind(1), strict=True)])
+        return torch.stack([part.misfit(f[member], y[:, member]) for member, part in enumerate(self.parts)])
 
 
 class _StackedLinear(nn.Module):

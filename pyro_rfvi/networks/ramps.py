@@ -31,7 +31,7 @@ class Ramps(nn.Module):
         """Up to `bins` ramps for each column of x (N, D). One with fewer than three values needs none."""
         ranks = torch.linspace(0, len(x) - 1, bins + 1, dtype=torch.float64, device=x.device).round().long()
         edges = x.sort(0).values[ranks].T
-        rises = edges.diff() > 1e-6 * (edges[:, -1:] - edges[:, :1])
+        rises = edges.diff() > 1e-30
         column, place = (rises & (rises.sum(1, keepdim=True) > 1)).nonzero(as_tuple=True)
         ramps = cls(len(column), dropout)
         ramps.column, ramps.start, ramps.slope = column, edges[column, place], 1 / edges.diff()[column, place]

@@ -79,8 +79,9 @@ class Together(Trainer):
 
 
 def _has_stackable_priors(recipe: Recipe) -> bool:
-    """Whether it has none, or is one of ours on the trajectory. Other priors may not broadcast over members."""
-    return recipe.priors is None or (recipe.snapshots > 0 and recipe.priors.__module__.startswith("pyro_rfvi."))
+    """Whether its priors broadcast over members: ours on the trajectory do, and a callable may set `stacks = True`."""
+    is_ours = recipe.snapshots > 0 and getattr(recipe.priors, "__module__", "").startswith("pyro_rfvi.")
+    return recipe.priors is None or getattr(recipe.priors, "stacks", is_ours)
 
 
 @dataclass(frozen=True)
