@@ -51,7 +51,8 @@ def channel_moments(maps: Tensor) -> Tensor:
     Flat images have small means and would pass for very ordinary ones; the ratio is what shows them up.
     """
     down, across = (max(side // MIN_SIDE, 1) for side in maps.shape[2:])
-    maps = maps[:, :MAX_CHANNELS, ::down, ::across].to(torch.promote_types(maps.dtype, torch.float32))
-    mean = maps.mean((2, 3), keepdim=True)
-    std = (maps - mean).square_().mean((2, 3)).sqrt() + 1e-3  # torch.std is several times slower on a CPU
-    return torch.cat([mean.flatten(1), std.log(), (mean.flatten(1) / std).asinh()], dim=1)
+    grid = maps[:, :MAX_CHANNELS, ::down, ::across].permute(0, 2, 3, 1).flatten(1, 2)
+    grid = grid.to(torch.promote_types(maps.dtype, torch.float32))
+    mean = grid.mean(1)
+    std = (grid - mean.unsqueeze(1)).square_().mean(1).sqrt() + 1e-3  # torch.std is several times slower on a CPU
+    return torch.cat([mean, std.log(), (mean / std).asinh()], dim=1)

@@ -1,5 +1,6 @@
 """One seed of one task: train everybody, and score them alike."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -31,15 +32,16 @@ class Contest:
         self.task, self.options = task, {**task.options, "seed": seed, "device": "cpu"}
         with seeded(seed, torch.device("cpu")):
             self.network = task.build()
-        self.start = prepare(self.network, task.train, **self.options)
-        self.validation = self.start.splits.check_held_out()
+        self.run = prepare(self.network, task.train, **self.options)
+        self.untrained = copy.deepcopy(self.run.bnn)
+        self.validation = self.run.splits.check_held_out()
         self.sets = {"validation": self.validation.data, "test": task.test, **task.foreign}
-        self.y = self.start.whole.batches(task.test).targets()
+        self.y = self.run.whole.batches(task.test).targets()
 
     @torch.no_grad()
     def rows(self) -> dict[str, Row]:
         """Each contender's scores. MAP and the ablations branch from "auto" where its priors begin."""
-        run = self.start.branch("auto")
+        run = self.run
         run.run(until=run.switch_step // run.steps_per_epoch)
         plain = run.branch(replace(run.recipe, priors=None)).run()
         predictions = self._predictions(plain)
@@ -74,7 +76,7 @@ class Contest:
         }
         if self.task.with_peers:
             logits |= {f"laplace-torch, {how}": f for how, f in rivals.laplace(h, y, held_out, head).items()}
-            logits["vbll"] = rivals.vbll(self.start, self.sets, h)
+            logits["vbll"] = rivals.vbll(self.run, self.untrained, self.sets, h, held_out)
             sngp = baselines.sngp(self.network, self.task.train, calibrate=False, progress=False, **self.options)
             theirs = {name: sngp.predict(examples) for name, examples in self.sets.items()}
             logits["SNGP"] = {name: p.probs.clamp_min(1e-30).log() for name, p in theirs.items()}

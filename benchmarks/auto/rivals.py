@@ -1,6 +1,5 @@
 """The rivals. Each has the same network, first weights, epochs, optimiser and validation rows as "auto"."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 from torch.utils.data import DataLoader, TensorDataset
 
+from pyro_rfvi import BNN
 from pyro_rfvi.head import Head
 from pyro_rfvi.modes import seeded
 from pyro_rfvi.training import Trainer
@@ -79,28 +79,37 @@ def laplace(h: Sets, y: Tensor, validation_y: Tensor, head: Head) -> dict[str, S
     return {"marginal likelihood": by_evidence, "validation": {name: logits(z) for name, z in scored.items()}}
 
 
-def vbll(run: Trainer, sets: Mapping[str, Any], h: Sets) -> Sets:
-    """vbll's discriminative layer, trained with the backbone of a fresh `run`, or on the features h if it is frozen."""
+def vbll(run: Trainer, untrained: BNN, sets: Mapping[str, Any], h: Sets, validation_y: Tensor) -> Sets:
+    """vbll's discriminative layer, trained as `run` was, with the backbone.
+
+    Its KL has the weight 1/N. On a frozen backbone's features h, where data are few, validation may lower that.
+    """
+    tries = []
+    for weight in (1, 0.1, 0.01, 0.001) if run.frozen else (1,):
+        with seeded(run.seed, torch.device("cpu")):
+            layer = _trained_vbll(run, untrained.train(), weight)
+            features = {name: h[name] if run.frozen else untrained.features(data) for name, data in sets.items()}
+            probs = {name: [layer.predictive(part, 200) for part in z.split(256)] for name, z in features.items()}
+        tries.append({name: torch.cat(parts).clamp_min(1e-30).log() for name, parts in probs.items()})
+    return min(tries, key=lambda logits: cross_entropy(logits["validation"], validation_y).item())
+
+
+@torch.enable_grad()
+def _trained_vbll(run: Trainer, bnn: BNN, weight: float) -> Any:
     from vbll import DiscClassification
 
-    bnn, settings = copy.deepcopy(run.bnn).train(), run.settings
-    with seeded(run.seed, torch.device("cpu")):
-        layer = DiscClassification(
-            bnn.num_features, bnn.likelihood.num_outputs, 1 / bnn.num_data, parameterization="diagonal"
-        )
-        groups = [{"params": bnn.backbone.parameters()}, {"params": layer.parameters(), "weight_decay": 0.0}]
-        optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
-        optimizer.param_groups[1]["lr"] = settings.head_lr
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, WarmCosine(run.num_steps))
-        for _ in range(settings.epochs):
-            for x, y in run.data.train.shuffled(settings.batch_size):
-                with torch.enable_grad():
-                    with torch.autocast("cpu", torch.bfloat16, enabled=bnn.autocast is not None):
-                        features = bnn.backbone(x if run.augment is None else run.augment(x))
-                    optimizer.zero_grad()
-                    layer._get_train_loss_fn(features.float())(y).backward()  # `forward` would also draw predictions
-                optimizer.step()
-                schedule.step()
-        h = {name: h[name] if run.frozen else bnn.features(examples) for name, examples in sets.items()}
-        probs = {name: torch.cat([layer.predictive(part, 200) for part in z.split(256)]) for name, z in h.items()}
-    return {name: values.clamp_min(1e-30).log() for name, values in probs.items()}
+    settings, width = run.settings, bnn.likelihood.num_outputs
+    layer = DiscClassification(bnn.num_features, width, weight / bnn.num_data, parameterization="diagonal")
+    head = {"params": layer.parameters(), "lr": settings.head_lr, "weight_decay": 0.0}
+    groups = [{"params": bnn.backbone.parameters()}, head]
+    optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, WarmCosine(run.num_steps))
+    for _ in range(settings.epochs):
+        for x, y in run.data.train.shuffled(settings.batch_size):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bnn.autocast is not None):
+                features = bnn.backbone(x if run.augment is None else run.augment(x))
+            optimizer.zero_grad()
+            layer._get_train_loss_fn(features.float())(y).backward()  # `forward` would also draw predictions
+            optimizer.step()
+            schedule.step()
+    return layer
