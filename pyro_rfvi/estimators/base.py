@@ -1,7 +1,9 @@
 """What the two estimators share: reading a table, fitting the ensemble, and describing themselves."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +54,8 @@ class TableEstimator(BaseEstimator, ABC):
         """Train and calibrate on a DataFrame or an array X (N, D), and targets y (N,)."""
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
+        if np.ndim(self.hidden) != 1 or not all(isinstance(width, Integral) and width > 0 for width in self.hidden):
+            raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), got {self.hidden!r}.")
         table = _as_table(X)
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
@@ -74,7 +78,9 @@ class TableEstimator(BaseEstimator, ABC):
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         data = torch.tensor(x, dtype=torch.float32, device="cpu"), torch.tensor(targets, device="cpu")
         options = {"members": self.members, "method": self.method, "progress": self.progress}
-        model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Classes .* have one example each")  # said already, by their names
+            model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
         self.model_ = model.double()  # float32 would round a row's answer differently in different batches
         return self
 
@@ -146,6 +152,8 @@ def _as_table(X: Any) -> pd.DataFrame:
         X.columns = X.columns if names is None else list(names)
     if X.empty:
         raise ValueError(f"X needs at least one row and one column, got shape {X.shape}.")
+    is_numbered = set(X.columns) == set(range(X.shape[1]))
+    X = X.sort_index(axis=1) if is_numbered else X.set_axis([str(name) for name in X.columns], axis=1)
     if X.columns.has_duplicates:
         raise ValueError(f"X has several columns named {X.columns[X.columns.duplicated()][0]!r}: rename them.")
     return X

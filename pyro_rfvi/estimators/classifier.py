@@ -1,3 +1,4 @@
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -38,7 +39,9 @@ class RFVIClassifier(ClassifierMixin, TableEstimator):
 
     def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:
         check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        self.classes_, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has one class, {self.classes_.tolist()[0]!r}: a classifier needs at least 2.")
+        if lone := self.classes_[counts == 1].tolist():
+            warnings.warn(f"The labels {lone} have one row each, too few to learn.", stacklevel=3)
         return labels, Categorical(len(self.classes_))

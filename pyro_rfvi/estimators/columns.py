@@ -15,22 +15,23 @@ MAX_CATEGORIES = 256
 MAX_DEVIATIONS = 1e4
 """Numbers are clipped this many standard deviations from their median, so that float32 can square them."""
 
+_WRITTEN_NUMBER = r"[-+]?[$€£]?\d[\d., ]*[%$€£]?"
+
 
 def learn(values: pd.Series) -> Column:
     """How to encode a column like this one."""
-    if _is_text(values):
+    if (kind := _kind(values)) == "text":
         counts = _texts(values).value_counts().sort_index()
         common = counts[(counts > 1) & (counts < len(values))].nlargest(MAX_CATEGORIES)
         return {"kind": "text", "categories": sorted(common.index)}
-    kind = "date" if _is_date(values) else "number"
     numbers = _numbers(values, kind)
     known = numbers[~np.isnan(numbers)]
     column: Column = {"kind": kind, "has_gaps": 0 < len(known) < len(numbers)}
     if len(np.unique(known)) > 1:
-        # Around the median, float32 tells the ordinary values apart however large an outlier is.
+        # The median stands in for the mean: around it, float32 tells ordinary values apart despite any outlier.
         median, span = np.median(known), np.ptp(known)
         scaler = StandardScaler().fit((known[:, None] - median) / span)  # it would take 1e-200 for a constant
-        column |= {"median": float(median), "std": float(span * scaler.scale_[0])}
+        column |= {"mean": float(median), "std": float(span * scaler.scale_[0])}
     return column
 
 
@@ -47,7 +48,7 @@ def encode(values: pd.Series, column: Column) -> np.ndarray:
         encoder = OneHotEncoder(categories=[column["categories"]], handle_unknown="ignore", sparse_output=False)
         return encoder.fit_transform(_texts(values).to_numpy(object)[:, None])
     numbers = _numbers(values, column["kind"])[:, None]
-    scaled = (numbers - column["median"]) / column["std"] if "std" in column else nothing
+    scaled = (numbers - column["mean"]) / column["std"] if "std" in column else nothing
     flags = np.isnan(numbers) if column["has_gaps"] else nothing
     return np.hstack([np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), flags])
 
@@ -56,14 +57,18 @@ def _is_date(values: pd.Series) -> bool:
     return pd.api.types.infer_dtype(values) in ("datetime64", "datetime", "date")
 
 
-def _is_text(values: pd.Series) -> bool:
-    """Whether the column holds categories. One in which most cells are numbers does not, unless its dtype says so."""
+def _kind(values: pd.Series) -> str:
+    """Text is read as numbers or dates if most of its different values look so: a stray word then raises."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return True
-    if values.dtype.kind != "O" or _is_date(values):
-        return False
-    known = values[~_is_blank(values)]
-    return bool(2 * pd.to_numeric(known.astype(object), errors="coerce").count() < len(known))
+        return "text"
+    if _is_date(values):
+        return "date"
+    if values.dtype.kind != "O" or pd.api.types.infer_dtype(values) == "boolean":
+        return "number"
+    cells = _texts(values[~_is_blank(values)]).drop_duplicates()
+    if 2 * (pd.to_numeric(cells, errors="coerce").notna() | cells.str.fullmatch(_WRITTEN_NUMBER)).sum() > len(cells):
+        return "number"
+    return "date" if 2 * cells.str.match(r"\d{4}-\d\d-\d\d").sum() > len(cells) else "text"
 
 
 def _is_blank(values: pd.Series) -> pd.Series:
@@ -97,8 +102,8 @@ def _numbers(values: pd.Series, kind: str) -> np.ndarray:
     unread = values[np.isnan(numbers)]
     if len(stray := unread[~_is_blank(unread)]):
         raise ValueError(
-            f"Column {values.name!r} holds {kind}s, but row {stray.index[0]!r} has {stray.iloc[0]!r}: correct it, make "
-            'it a missing value, or fit with the column as categories, by astype("category").'
+            f"Column {values.name!r} holds {kind}s, but row {stray.index[0]!r} has {stray.iloc[0]!r}: "
+            'write it plainly, make it missing, or fit with the column as categories, by astype("category").'
         )
     if len(infinite := values[np.isinf(numbers)]):
         raise ValueError(

@@ -7,6 +7,9 @@ from sklearn.utils import check_array
 from ..likelihoods import Likelihood, StudentT
 from .base import TableEstimator
 
+MAX_SPREAD_RATIO = 1000
+"""The largest standard deviation of the targets, in units of their interquartile range."""
+
 
 class RFVIRegressor(RegressorMixin, TableEstimator):
     """Multi R-FVI for one real target, with heavy-tailed noise that depends on the input.
@@ -36,5 +39,12 @@ class RFVIRegressor(RegressorMixin, TableEstimator):
             raise ValueError(f"y must hold finite numbers; for classes use RFVIClassifier. {error}") from None
         if (y == y[0]).all():
             raise ValueError(f"Every target is {y[0]}: a regression needs targets that differ.")
+        values = np.unique(y)
+        usual = np.ptp(np.quantile(values, [0.25, 0.75]))
+        if (y / usual).std() > MAX_SPREAD_RATIO:
+            raise ValueError(
+                f"y runs from {values[0]:g} to {values[-1]:g}, but half its values lie within {usual:g}, and would be "
+                "lost beside the rest: drop the outliers, or predict a logarithm."
+            )
         # A t density peaks at 0.38 / σ, so it cannot give one step between rounded targets a probability above 1.
-        return y, StudentT(noise="input", df=5.0, min_noise=0.4 * np.diff(np.unique(y)).min())
+        return y, StudentT(noise="input", df=5.0, min_noise=0.4 * np.diff(values).min())

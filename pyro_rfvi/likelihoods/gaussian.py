@@ -34,7 +34,7 @@ class Gaussian(Likelihood):
         self.register_buffer("unit", torch.ones(num_outputs))
         if not 0 <= min_noise < math.inf or (min_noise and not isinstance(noise, str)):
             raise ValueError(f'min_noise must be from 0 up, and is for "learned" or "input" noise; got {min_noise}.')
-        floor = torch.tensor(float(min_noise)) if min_noise else None
+        floor = torch.tensor(float(min_noise), dtype=torch.float64 if min_noise > 1e30 else None) if min_noise else None
         self.register_buffer("min_noise", floor, persistent=False)
         self.fixed_noise = None
         if noise == "input":

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ..contexts import Points
 from ..guides import MeanField, Point
@@ -14,6 +15,7 @@ from ..networks.cut import Backbone, Tap
 from ..networks.ramps import Ramps
 from ..networks.standardize import Standardize
 from ..priors import Prior
+from ..prototypes import Prototypes
 from .bnn import BNN
 
 Part = TypeVar("Part", bound=nn.Module)
@@ -117,12 +119,17 @@ class _StackedLinear(nn.Module):
 
 
 def stack(modules: Sequence[Part], buffers: bool = True) -> Part:
-    """A module like the first, with their tensors stacked. Vectors (D,) become (E, 1, D), to broadcast over rows."""
+    """A module like the first, with their tensors stacked. Vectors (D,) become (E, 1, D), to broadcast over rows.
+
+    A member whose fold holds all of a class or bin lacks that prototype. It is padded with one that is never near.
+    """
     stacked = copy.deepcopy(modules[0])
     for part, *sources in zip(stacked.modules(), *(module.modules() for module in modules), strict=True):
         for name, _ in [*part.named_parameters(recurse=False), *(part.named_buffers(recurse=False) if buffers else ())]:
             tensors = [getattr(source, name) for source in sources]
-            values = torch.stack([torch.atleast_2d(tensor.detach()) for tensor in tensors])
+            filler = -1e30 if isinstance(part, Prototypes) and name == "offsets" else 0.0
+            values = pad_sequence([torch.atleast_1d(tensor.detach()) for tensor in tensors], True, filler)
+            values = values.unsqueeze(1) if values.ndim == 2 else values
             is_parameter = isinstance(tensors[0], nn.Parameter)
             setattr(part, name, nn.Parameter(values) if is_parameter else values)
             for tensor, view in zip(tensors if is_parameter else (), values, strict=False):
