@@ -29,7 +29,7 @@ class Signs(Protocol):
 class Novelty:
     """ambiguity + 0.5 · relative + 4 · softplus(far - 2), each sign in standard deviations of held-out data.
 
-    - ambiguity, log(‖h - mean h‖ / margin): the features are large, and yet favour no class.
+    - ambiguity, log(‖h - mean h‖ / (1 + margin)): the features are large, and yet favour no class.
     - relative: the direction of h is further from every class than from the data as a whole.
     - far: the distance of the input's `appearance` from familiar ones.
 
@@ -82,5 +82,5 @@ class Novelty:
 def _signs(p: Signs, mean_features: Tensor | None, relative: Tensor, far: Tensor) -> Tensor:
     assert p.margin is not None and mean_features is not None
     size = torch.linalg.vector_norm(p.features - mean_features, dim=-1)
-    ambiguity = size.clamp_min(1e-12).log() - p.margin.to(size).clamp_min(1e-12).log()
+    ambiguity = size.clamp_min(1e-12).log() - p.margin.to(size).log1p()
     return torch.stack([ambiguity, relative, far], dim=-1)

@@ -33,8 +33,10 @@ def profiling(layers: Sequence[nn.Conv2d], size: int) -> Iterator[dict[nn.Module
     thread = threading.get_ident()
 
     def record(layer: nn.Module, _: Any, output: Tensor) -> None:
-        if threading.get_ident() == thread and layer not in moments and output.ndim == 4 and output.shape[0] == size:
-            moments[layer] = channel_moments(output)
+        if threading.get_ident() != thread or layer in moments or output.ndim != 4:
+            return
+        if output.shape[0] == size or output.shape[0] == 1:  # a constant must count at every size, as it does at 1
+            moments[layer] = channel_moments(output).expand(size, -1)
 
     with _lock:
         handles = [layer.register_forward_hook(record) for layer in layers]

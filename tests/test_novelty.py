@@ -119,7 +119,7 @@ def test_novelty_is_the_documented_formula():
         loc = p.loc[0].numpy()
         size = np.linalg.norm(p.features - known.features.mean(0), axis=1)
         far, of_classes, of_all = (np.log1p(squared.numpy().min(1)) for squared in distances)
-        return np.stack([np.log(size / (loc.max(1) - loc.mean(1))), of_classes - of_all, far])
+        return np.stack([np.log(size / (1 + loc.max(1) - loc.mean(1))), of_classes - of_all, far])
 
     unit = nn.functional.normalize
     fits = [
@@ -144,3 +144,47 @@ def test_a_frozen_backbones_cached_profiles_calibrate_as_fresh_ones_do():
     assert bnn.calibration.has_evidence
     torch.testing.assert_close(bnn.predict(x).probs, cached.probs, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(bnn.predict(x).novelty, cached.novelty, atol=1e-2, rtol=1e-2)
+
+
+def test_familiar_rows_that_are_also_held_out_change_nothing():
+    bnn, (x, y), (more, more_y) = untrained(), grains(60, 1), grains(90, 2)
+    expected = bnn.calibrate((x, y), familiar=(more, more_y)).predict(x)
+    p = bnn.calibrate((x, y), familiar=(torch.cat([more, x]), torch.cat([more_y, y]))).predict(x)
+    torch.testing.assert_close(p.reference.novelties, expected.reference.novelties, atol=1e-2, rtol=1e-2)
+    assert torch.equal(bnn.calibrate((x, y), familiar=(x, y)).predict(x).probs, bnn.calibrate((x, y)).predict(x).probs)
+
+
+def test_class_weights_and_folds_rule_out_the_evidence():
+    x, y = blobs()
+    options = {"epochs": 3, "progress": False}
+    assert rfvi.fit(networks.mlp(4, 3), (x, y), **options).calibration.has_evidence
+    assert not rfvi.fit(networks.mlp(4, 3), (x, y), class_weight="balanced", **options).calibration.has_evidence
+    assert not rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), members=2, folds=True, **options).calibration.has_evidence
+
+
+class WithPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image, self.positions = nn.Conv2d(1, 4, 3), nn.Conv2d(1, 4, 3)
+
+    def forward(self, x):
+        frames = x.reshape(-1, 1, 8, 8)
+        maps = self.image(frames) + self.positions(torch.eye(8)[None, None])
+        return maps.relu().mean((2, 3)).view(len(x), -1, 4).mean(1)
+
+
+def test_constant_layers_and_folded_frames_keep_the_profiles_width():
+    bnn, (x, y) = BNN(WithPositions(), 4, likelihoods.Categorical(3), 100), grains(30)
+    together = bnn.calibrate((x, y)).predict(x)
+    torch.testing.assert_close(bnn.predict(x[:1]).novelty, together.novelty[:1], atol=1e-2, rtol=1e-2)
+    clips = x[:, None]
+    bnn.calibrate((clips, y))
+    assert bnn.predict(clips.repeat(1, 2, 1, 1, 1)).novelty.isfinite().all()
+
+
+def test_a_tie_between_two_classes_is_not_the_strangest_input():
+    x = torch.randn(500, 4)
+    bnn = BNN(nn.Identity(), 4, likelihoods.Categorical(2), 100)
+    bnn.posterior.loc.data = torch.tensor([[-1.0, 0, 0, 0, 0], [1, 0, 0, 0, 0]])
+    bnn.calibrate((x, torch.bernoulli((2 * x[:, 0]).sigmoid()).long()))
+    assert bnn.predict(torch.tensor([[0.0, 1, 1, 0], [1, 4, 4, 0]])).is_novel(0.05).tolist() == [False, True]

@@ -69,10 +69,11 @@ class Contest:
         train, y = plain.bnn.read(plain.data.train.data)
         h = {"train": train.features, **{name: p.features for name, p in predictions.items()}}
         head, held_out = Head(plain.bnn.posterior.loc.detach()), self.validation.targets
+        known = torch.cat([h["train"], h["validation"]])
         logits = {"MAP": {name: head.mean(h[name]) for name in self.sets}}
         scores = {
             f"MAP, {label}": {name: score(h[name]) for name in ("test", *self.task.foreign)}
-            for label, score in rivals.feature_scores(h, y, head).items()
+            for label, score in rivals.feature_scores(known, torch.cat([y, held_out]), head).items()
         }
         if self.task.with_peers:
             logits |= {f"laplace-torch, {how}": f for how, f in rivals.laplace(h, y, held_out, head).items()}

@@ -32,12 +32,12 @@ def tempered(logits: Sets, y: Tensor) -> Sets:
     return {name: values * 2**-best for name, values in logits.items()}
 
 
-def feature_scores(h: Sets, y: Tensor, head: Head) -> dict[str, Callable[[Tensor], Tensor]]:
-    """The usual post-hoc scores, from the training set's features and labels."""
-    bank = normalize(h["train"][:: -(-len(y) // MAX_NEIGHBOURS)])
+def feature_scores(h: Tensor, y: Tensor, head: Head) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The usual post-hoc scores, from the features and labels of the training and validation rows."""
+    bank = normalize(h[:: -(-len(y) // MAX_NEIGHBOURS)])
 
     def mahalanobis(transform: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        train = transform(h["train"]).double()
+        train = transform(h).double()
         classes, index = y.unique(return_inverse=True)
         means = torch.stack([train[y == label].mean(0) for label in classes])
         covariance = torch.from_numpy(LedoitWolf(store_precision=False).fit(train - means[index]).covariance_)

@@ -95,6 +95,8 @@ class LastLayerNetwork(Predictor):
         if not self.profiled:
             return self._checked_features(x, weights), None
         x = self.as_inputs(x)
+        if any(tensor.ndim > 4 for tensor in inputs.tensors(x)):  # clips, whose frames may be folded into the batch
+            return self._checked_features(x, weights), None
         with profiling(self.profiled, inputs.count(x)) as moments:
             h = self._checked_features(x, weights)
         return h, torch.cat(list(moments.values()), dim=1).to(h) if moments else None

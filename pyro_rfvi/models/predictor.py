@@ -57,20 +57,28 @@ class Predictor(nn.Module):
         """Fit the scale, the conformal quantiles and the novelty reference on data that training never saw.
 
         :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
-            features that `novelty` uses, and sets no threshold.
+            inputs that `novelty` and the evidence use. Rows that are also in `data` are left out of it.
         """
-        return self.calibrate_on(*self.read(data), familiar=None if familiar is None else self.read(familiar))
+        raw, y = self.read(data)
+        known = None if familiar is None else _without(raw, *self.read(familiar))
+        return self.calibrate_on(raw, y, known, evidence=self.recipe.get("evidence", False))
 
     @torch.no_grad()
-    def calibrate_on(self, raw: Prediction, y: Tensor, familiar: tuple[Prediction, Tensor] | None = None) -> Self:
-        """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives."""
+    def calibrate_on(
+        self, raw: Prediction, y: Tensor, familiar: tuple[Prediction, Tensor] | None = None, evidence: bool = False
+    ) -> Self:
+        """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives.
+
+        :param evidence: whether to fit the evidence too, which needs features that never trained on these rows.
+            Class weights rule it out, since it would undo them.
+        """
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
         self.likelihood.conform(y, raw.loc)
         known = [(raw, y)] if familiar is None else [(raw, y), familiar]
         targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
-        self.calibration.fit([p for p, _ in known], y, groups, self.recipe.get("evidence", False))
+        self.calibration.fit([p for p, _ in known], y, groups, evidence and self.likelihood.example_weights(y) is None)
         return self
 
     @torch.no_grad()
@@ -97,3 +105,12 @@ class Predictor(nn.Module):
         if self.calibration.has_evidence:
             raw = replace(raw, loc=raw.loc + self.calibration.evidence(raw.features, raw.profile))
         return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)
+
+
+def _without(held_out: Prediction, familiar: Prediction, y: Tensor) -> tuple[Prediction, Tensor]:
+    """The familiar rows whose features are no held-out row's: a row's twin would undo its leaving out."""
+    features = torch.cat([held_out.features, familiar.features]).cpu()
+    sketch = features[:, :: max(features.shape[1] // 32, 1)].bfloat16().float()  # batches differ in the last digits
+    _, kind = sketch.unique(dim=0, return_inverse=True)
+    is_new = ~torch.isin(kind[len(held_out) :], kind[: len(held_out)])
+    return familiar.take(is_new), y[is_new]

@@ -152,6 +152,10 @@ class Prediction(ABC):
         """The prediction for a slice of the inputs."""
         if not isinstance(rows, slice):
             raise TypeError(f"A prediction takes slices such as p[:10], got {rows!r}; index its fields instead.")
+        return self.take(rows)
+
+    def take(self, rows: slice | Tensor) -> Self:
+        """The prediction for the inputs that a slice, a mask or indices pick."""
         sliced: dict[str, Any] = {name: value[:, rows] for name, value in self._components().items()}
         profile = None if self.profile is None else self.profile[rows]
         return replace(self, features=self.features[rows], profile=profile, **sliced)

@@ -56,7 +56,7 @@ class CachedSplits(Splits):
     def calibrate(self, model: Predictor) -> None:
         (raw, y), (familiar, familiar_y) = model.read(self.check_held_out().data), model.read(self.sample.data)
         raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
-        model.calibrate_on(raw, y, (familiar, familiar_y))
+        model.calibrate_on(raw, y, (familiar, familiar_y), evidence=model.recipe["evidence"])
 
 
 def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tensor | None]:
