@@ -55,12 +55,12 @@ def main(
     results: running.ResultsOption = running.RESULTS,
 ) -> None:
     """`fit(method="auto")` against MAP, laplace-torch, vbll, SNGP and the post-hoc scores, on a CPU."""
-    (results / "auto").mkdir(parents=True, exist_ok=True)
     for name, build in running.choose(TASKS, tasks).items():
-        files = [results / "auto" / f"{name}-{seed}.json" for seed in range(seeds)]
+        files = [results / "auto" / f"{name}-{seed}" / "scores.json" for seed in range(seeds)]
         for seed, file in enumerate(files):
             if not file.exists():
-                file.write_text(json.dumps(Contest(build(data), seed).rows(), indent=1))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps(Contest(build(data), seed, file.parent).rows(), indent=1))
         typer.echo(f"\n{name}, {seeds} seeds:\n\n{table([json.loads(file.read_text()) for file in files], everybody)}")
 
 

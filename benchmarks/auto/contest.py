@@ -1,8 +1,10 @@
 """One seed of one task: train everybody, and score them alike."""
 
 import copy
+import json
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +30,10 @@ OURS = (AUTO, *ABLATIONS, BY_ENTROPY, MAP_AS_AUTO)
 
 
 class Contest:
-    def __init__(self, task: Task, seed: int) -> None:
-        self.task, self.options = task, {**task.options, "seed": seed, "device": "cpu"}
+    """The `folder` keeps the trained weights and the rivals' scores, so that a stopped contest goes on."""
+
+    def __init__(self, task: Task, seed: int, folder: Path) -> None:
+        self.task, self.folder, self.options = task, folder, {**task.options, "seed": seed, "device": "cpu"}
         with seeded(seed, torch.device("cpu")):
             self.network = task.build()
         self.run = prepare(self.network, task.train, **self.options)
@@ -40,22 +44,29 @@ class Contest:
 
     @torch.no_grad()
     def rows(self) -> dict[str, Row]:
-        """Each contender's scores. MAP and the ablations branch from "auto" where its priors begin."""
-        run = self.run
-        run.run(until=run.switch_step // run.steps_per_epoch)
-        plain = run.branch(replace(run.recipe, priors=None)).run()
-        predictions = self._predictions(plain)
-        rows = {MAP_AS_AUTO: self._ours(predictions), **self._rivals(plain, predictions)}
-        for name, priors in ABLATIONS.items() if self.task.with_peers and not run.frozen else ():
-            rows[name] = self._ours(self._predictions(run.branch(replace(run.recipe, priors=priors)).run()))
-        predictions = self._predictions(run.run())
-        by_entropy = self._detection({name: p.entropy for name, p in predictions.items()})
-        corruptions = [f.__name__ for prior in run.bnn.priors for f in getattr(prior.context, "corruptions", ())]
-        return rows | {AUTO: self._ours(predictions) | {"corruptions": corruptions}, BY_ENTROPY: by_entropy}
+        """Each contender's scores."""
+        plain, predictions = self._branch("map", None)
+        if not (file := self.folder / "rivals.json").exists():
+            file.write_text(json.dumps(self._rivals(plain, predictions)))
+        rows = {**json.loads(file.read_text()), MAP_AS_AUTO: self._ours(predictions)}
+        for name, priors in ABLATIONS.items() if self.task.with_peers and not self.run.frozen else ():
+            rows[name] = self._ours(self._branch(priors.__name__, priors)[1])
+        auto, predictions = self._branch("auto", self.run.recipe.priors)
+        rows[AUTO] = self._ours(predictions) | {"corruptions": auto.whole.recipe["corruptions"]}
+        return rows | {BY_ENTROPY: self._detection({name: p.entropy for name, p in predictions.items()})}
 
-    def _predictions(self, run: Trainer) -> dict[str, Any]:
+    def _branch(self, name: str, priors: Any) -> tuple[Trainer, dict[str, Any]]:
+        """A run that leaves "auto" where its priors begin, and its calibrated predictions."""
+        if not (file := self.folder / f"{name}.pt").exists():
+            self.run.run(until=self.run.switch_step // self.run.steps_per_epoch)
+            bnn = self.run.branch(replace(self.run.recipe, priors=priors)).run().bnn
+            kept = [f.__name__ for prior in bnn.priors for f in getattr(prior.context, "corruptions", ())]
+            torch.save((bnn.state_dict(), kept), file)
+        run = self.run.branch(self.run.recipe)
+        weights, run.whole.recipe["corruptions"] = torch.load(file)
+        run.bnn.load_state_dict({key: value for key, value in weights.items() if "calibration" not in key}, False)
         bnn = run.finish()
-        return {name: bnn.predict(examples) for name, examples in self.sets.items()}
+        return run, {name: bnn.predict(examples) for name, examples in self.sets.items()}
 
     def _ours(self, predictions: Mapping[str, Any]) -> Row:
         p = predictions["test"]

@@ -107,10 +107,10 @@ class Predictor(nn.Module):
         return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)
 
 
-def _without(held_out: Prediction, familiar: Prediction, y: Tensor) -> tuple[Prediction, Tensor]:
+def _without(held_out: Prediction, familiar: Prediction, y: Tensor) -> tuple[Prediction, Tensor] | None:
     """The familiar rows whose features are no held-out row's: a row's twin would undo its leaving out."""
     features = torch.cat([held_out.features, familiar.features]).cpu()
     sketch = features[:, :: max(features.shape[1] // 32, 1)].bfloat16().float()  # batches differ in the last digits
     _, kind = sketch.unique(dim=0, return_inverse=True)
     is_new = ~torch.isin(kind[len(held_out) :], kind[: len(held_out)])
-    return familiar.take(is_new), y[is_new]
+    return (familiar.take(is_new), y[is_new]) if is_new.any() else None
