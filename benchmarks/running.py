@@ -15,7 +15,7 @@ from typing import Annotated, Any, Self, TypeVar
 import torch
 import typer
 from torch import nn
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset
 
 from pyro_rfvi import BNN, Recipe, contexts, evaluate, networks, priors, training
 from pyro_rfvi.models import Predictor
@@ -225,9 +225,7 @@ class Experiment:
     def score(self, model: Predictor) -> Row:
         """The test scores, then the same as `calibrated_*` after calibrating on the validation rows."""
         raw = evaluate(model, self.test, self.foreign)
-        rows = range(min(len(self.train), 2048))
-        is_tensors = isinstance(self.train, TensorDataset)
-        model.calibrate(self.validation, familiar=self.train[: len(rows)] if is_tensors else Subset(self.train, rows))
+        model.calibrate(self.validation)
         calibrated = {f"calibrated_{key}": value for key, value in evaluate(model, self.test, self.foreign).items()}
         return {**raw, **calibrated, "kl_weight": model.recipe.get("kl_weight")}
 
@@ -250,11 +248,10 @@ class Experiment:
         """Print a classifier's scores before and after calibration."""
         rows = self.rows(methods)
         by_entropy = {f"auroc_entropy_{name}": f"AUROC {name}, entropy" for name in self.foreign}
-        by_novelty = {f"auroc_{name}": f"AUROC {name}, novelty" for name in self.foreign}
         columns = {"nll": "NLL", "ece": "ECE", **by_entropy}
         title = f"{self.setup.dataset}, {self.setup.network}"
         show(f"{title}, before calibration", rows, {"accuracy": "Accuracy", **more_columns, **columns})
-        calibrated = {f"calibrated_{key}": heading for key, heading in (columns | by_novelty).items()}
+        calibrated = {f"calibrated_{key}": heading for key, heading in columns.items()}
         show(f"{title}, after calibration", rows, calibrated)
 
 

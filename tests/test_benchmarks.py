@@ -13,12 +13,17 @@ import torch
 import typer
 from PIL import Image
 from torch import nn
+from torch.utils.data import TensorDataset
 from typer.testing import CliRunner
 
 from benchmarks import batch_norm, data, fashion, fseb, running, table1, table2, table10, uci
-from pyro_rfvi import Recipe, priors
+from benchmarks.auto import __main__ as contest
+from benchmarks.auto.tasks import TASKS, Task
+from pyro_rfvi import Recipe, networks, priors
 from pyro_rfvi.models.batch_norm import TrainingRowsOnly
 from pyro_rfvi.training import Trainer
+
+from .toys import blobs
 
 TINY = {
     "train_size": 24,
@@ -102,7 +107,7 @@ def test_fashion_learns_and_resumes_from_its_scores(command, monkeypatch, tmp_pa
     tables = before, after, w_q = command(fashion, seeds=2)
     assert list(before) == list(after) == ["MAP", "R-FVI"]
     assert all(mean(row["Accuracy"]) > 0.9 and "±" in row["NLL"] for row in before.values())
-    assert mean(after["R-FVI"]["AUROC mnist, novelty"]) > 0.8
+    assert mean(after["R-FVI"]["NLL"]) < math.log(3)
     ours, printed = (mean(row["mnist"]) for row in w_q.values())
     assert 1 / 3 < ours < printed <= 1
 
@@ -159,7 +164,7 @@ def test_table2_fine_tunes_a_transformer_on_an_image_folder(command, monkeypatch
     changes = {"network": table2.FLOWERS.network, "image_size": 48, "accumulate": 2, "late_priors": False}
     before, after = command(table2, **changes)
     assert [row["λ"] for row in before.values()] == ["", "1e-05", "1e-05"]
-    assert {"AUROC svhn, novelty", "AUROC cifar100, novelty"} < set(after["R-FVI"])
+    assert {"AUROC svhn, entropy", "AUROC cifar100, entropy"} < set(after["R-FVI"])
 
 
 def test_uci_reports_in_the_targets_units(command):
@@ -240,3 +245,20 @@ def test_settings_are_read_as_literals_or_text():
 def test_bad_settings_are_refused(change, message):
     with pytest.raises(typer.BadParameter, match=message):
         fashion.PUBLISHED.changed([change])
+
+
+def test_the_contest_gives_each_column_its_best_rival(monkeypatch, tmp_path, capsys):
+    (x, y), (x_test, y_test) = blobs(240), blobs(60, seed=1)
+    foreign = {"far: shifted": TensorDataset(x_test + 20, y_test)}
+    task = Task(partial(networks.mlp, 4, 3), TensorDataset(x, y), TensorDataset(x_test, y_test), foreign, {"epochs": 5})
+    monkeypatch.setitem(TASKS, "table", lambda folder: task)
+    contest.main(["table"], seeds=1, results=tmp_path)
+    rows = json.loads((tmp_path / "auto" / "table-0" / "scores.json").read_text())
+    best = min(rows["MAP"]["nll"], rows["MAP + temperature"]["nll"])
+    assert any(
+        line.startswith("| Best rival") and f"{best:.4f}" in line for line in capsys.readouterr().out.split("\n")
+    )
+    assert (
+        rows["auto"]["accuracy"] > 0.9
+        and min(rows[name]["far: shifted"] for name in ("auto", "MAP, Mahalanobis")) > 0.9
+    )

@@ -56,11 +56,11 @@ def test_both_phases_share_one_schedule(capsys):
     rows = []
     bnn = fit(networks.mlp(4, 3), blobs(200), epochs=10, progress=True, callback=lambda bnn, row: rows.append(row))
     assert rows == bnn.history
-    assert [row["phase"] for row in rows] == [1] * 8 + [2] * 2
+    assert [row["phase"] for row in rows] == [1] * 6 + [2] * 4
     rates = [row["lr"] for row in rows[1:]]
     assert rates == sorted(set(rates), reverse=True)
     assert rows[-1]["validation_nll"] < rows[0]["validation_nll"]
-    assert (bnn.num_data, bnn.recipe["method"], type(bnn.priors[0])) == (180, "rfvi", priors.TrajectoryPrior)
+    assert (bnn.num_data, bnn.recipe["method"], type(bnn.priors[0])) == (180, "auto", priors.TrajectoryPrior)
     output = capsys.readouterr()
     assert not output.out
     assert "60/60" in output.err
@@ -137,7 +137,7 @@ def test_a_loaders_sampler_is_respected():
 
 def test_a_branch_and_a_pause_equal_an_unbroken_run():
     network, options = networks.mlp(4, 3), {"epochs": 10, "seed": 0, "device": "cpu"}
-    run = prepare(network, blobs(), **options).run(until=8)
+    run = prepare(network, blobs(), **options).run(until=6)
     plain = run.branch("map").run().finish()
     assert_same(run.run().finish(), fit(network, blobs(), **options))
     torch.testing.assert_close(plain.posterior.loc, fit(network, blobs(), method="map", **options).posterior.loc)

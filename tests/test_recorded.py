@@ -100,6 +100,7 @@ def test_fit_gives_the_same_model_with_it(is_cnn, monkeypatch):
     network, data, options = networks.mlp(4, 3), blobs(), {"epochs": 10, "seed": 0, "progress": False, "device": "cpu"}
     if is_cnn:
         network, options["precision"] = networks.small_cnn(3, image_size=8), "bfloat16"
+        options["method"] = "rfvi"  # corrupted images cannot be recorded
         data = blobs(width=64)[0].view(-1, 1, 8, 8), data[1]
     expected, recordings, record = rfvi.fit(network, data, **options), [], RecordedELBO._record
     monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 0)

@@ -25,8 +25,9 @@ def test_a_rehearsal_prints_a_ratio_in_every_row(tmp_path, capsys):
     (tmp_path / "images").mkdir()
     for split in ("train", "test"):
         x = np.random.default_rng(0).integers(256, size=(240, 28, 28), dtype=np.uint8)
-        np.savez(tmp_path / "images" / f"fashion_mnist_{split}", x=x, y=np.arange(240) % 10)
-    main(["step", "small-step", "predict", "fit", "ensemble"], "cpu", tmp_path, quick=True)
+        for name in ("fashion_mnist", "mnist", "kmnist"):
+            np.savez(tmp_path / "images" / f"{name}_{split}", x=x, y=np.arange(240) % 10)
+    main(["step", "small-step", "predict", "fit", "auto", "ensemble"], "cpu", tmp_path, quick=True)
     rows = capsys.readouterr().out.splitlines()[4:]
     assert len(rows) >= 8
     assert all(float(row.split("|")[5]) > 0 for row in rows)

@@ -18,6 +18,7 @@ PARTS = {
     "peers": predictions.cached_features,
     "entry-points": predictions.entry_points,
     "fit": fits.cnn,
+    "auto": fits.auto,
     "frozen": fits.frozen,
     "ensemble": fits.ensemble,
     "classes": scale.many_classes,

@@ -11,6 +11,7 @@ import torchvision
 import pyro_rfvi as rfvi
 
 from .. import data
+from ..auto.tasks import TASKS
 from . import plain
 from .timing import Row, Stage, medians
 
@@ -43,6 +44,16 @@ def cnn(stage: Stage) -> Iterator[Row]:
         f"`fit`, small CNN, Fashion-MNIST, {epochs} epochs, {ours[0].recipe['precision']} (accuracy {accuracy[0]:.4f})"
     )
     yield Row(what, f"float32 loop (accuracy {accuracy[1]:.4f})", *times, "≤ 0.5")
+
+
+def auto(stage: Stage) -> Iterator[Row]:
+    """The default against `method="map"`, both calibrated, on the first rows of the benchmark's own tasks."""
+    for name, size in (("fashion", 20_000), ("cifar10", 10_000), ("table", 700))[: 1 if stage.quick else 3]:
+        task = TASKS[name](stage.data)
+        options = {**task.options, "device": stage.device, "progress": False} | ({"epochs": 2} if stage.quick else {})
+        fit = partial(rfvi.fit, task.build(), task.train[:size], **options)
+        times = medians(fit, partial(fit, method="map"), seconds=0, warm_up=0)
+        yield Row(f'`fit`, "auto", {name}, {size:,} rows', '"map"', *times, "≤ 1.2")
 
 
 def frozen(stage: Stage) -> Iterator[Row]:

@@ -33,7 +33,8 @@ class LossWatch:
     def see(self, loss: float, step: int, num_priors: int) -> None:
         if not math.isfinite(loss):
             raise diverged(f"The loss became {loss} at step {step}")
-        if num_priors != self.num_priors and step - self.sound_step <= PATIENCE:  # a new objective begins
+        is_sound = self.ceiling == -math.inf or step - self.sound_step <= PATIENCE
+        if num_priors != self.num_priors and is_sound:  # a new objective begins
             self.ceiling, self.num_priors = max(self.ceiling, loss + 2 * max(abs(loss), 1)), num_priors
         if loss <= self.ceiling:
             self.sound_step = step
