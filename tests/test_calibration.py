@@ -221,3 +221,10 @@ def test_an_ensemble_refuses_members_that_differ():
     ):
         with pytest.raises(ValueError, match="An ensemble needs members with"):
             Ensemble(members)
+
+
+def test_an_ensembles_draws_take_its_spread():
+    members = [linear(likelihoods.Gaussian(), torch.ones(1, 2), std=0.01) for _ in range(2)]
+    ensemble, x = Ensemble(members).calibrate(curve(width=2)), 5 * torch.randn(8, 2)
+    ensemble.calibration.spread.fill_(100)
+    torch.testing.assert_close(ensemble.predict(x, samples=4000).std, ensemble.predict(x).std, rtol=0.05, atol=0)

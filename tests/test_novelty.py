@@ -188,3 +188,13 @@ def test_a_tie_between_two_classes_is_not_the_strangest_input():
     bnn.posterior.loc.data = torch.tensor([[-1.0, 0, 0, 0, 0], [1, 0, 0, 0, 0]])
     bnn.calibrate((x, torch.bernoulli((2 * x[:, 0]).sigmoid()).long()))
     assert bnn.predict(torch.tensor([[0.0, 1, 1, 0], [1, 4, 4, 0]])).is_novel(0.05).tolist() == [False, True]
+
+
+def test_a_calibrated_ensemble_leaves_out_its_members_evidence():
+    members, held_out, x = [untrained(), untrained()], grains(300, 1), grains(20, 3)[0]
+    ensemble = rfvi.Ensemble(members)
+    torch.testing.assert_close(ensemble.predict(x).probs, sum(member.predict(x).probs for member in members) / 2)
+    plain = torch.cat([member.raw_prediction(x).loc / member.calibration.scale for member in members])
+    torch.testing.assert_close(ensemble.read((x, held_out[1][:20]))[0].loc, plain, atol=1e-3, rtol=1e-3)
+    assert ensemble.calibrate(held_out).calibration.has_evidence
+    torch.testing.assert_close(ensemble.raw_prediction(x).loc, plain, atol=1e-3, rtol=1e-3)

@@ -25,7 +25,7 @@ def without_tracebacks() -> Iterator[None]:
     """Show a warning or a user's mistake as one line. A mistake ends the command: with 2 if it is in the arguments."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
-        warnings.filterwarnings("ignore", "Classes .* have one example")  # by number; the commands say it by name
+        warnings.filterwarnings("ignore", "(Classes|The labels) .* have one ")  # the commands say so themselves
         try:
             yield
         except _UsageError as error:

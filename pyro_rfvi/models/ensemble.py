@@ -24,7 +24,8 @@ class Ensemble(Predictor):
     """The equal mixture of several models' predictions: a deep ensemble, or Multi R-FVI.
 
     Each member's own calibration applies first, and the ensemble's then applies to the mixture. Training or
-    recalibrating a member makes the ensemble's stale.
+    recalibrating a member makes the ensemble's stale. A calibrated ensemble's evidence replaces its members', which
+    may have been fitted to the same held-out rows.
     """
 
     def __init__(self, members: Iterable[Predictor]) -> None:
@@ -52,6 +53,21 @@ class Ensemble(Predictor):
         return self._predict(x, partial(self.raw_prediction, **options), batch_size)
 
     def raw_prediction(self, x: Inputs, **options: Any) -> Prediction:
-        predictions = [member.predict(x, **options) for member in self.members]
+        return self._mixture(x, not self.calibration.fresh, options)
+
+    def _for_calibration(self, x: Inputs) -> Prediction:
+        return self._mixture(x, False, {})
+
+    def _mixture(self, x: Inputs, with_evidence: bool, options: dict[str, Any]) -> Prediction:
+        predictions = [self._of_member(member, x, with_evidence, options) for member in self.members]
         mixture = Prediction.mixture(predictions)
         return replace(mixture, features=mixture.features[:, : max(MAX_FEATURES, predictions[0].features.shape[1])])
+
+    def _of_member(self, member: Predictor, x: Inputs, with_evidence: bool, options: dict[str, Any]) -> Prediction:
+        p, own = member.predict(x, **options), member.calibration
+        spread = self.calibration.factors()[1] if options.get("samples") else 1
+        if spread != 1 and (closed := member.predict(x)).variance.any():  # draws have no variance left to widen
+            p = replace(p, loc=closed.loc + spread * (p.loc - closed.loc))
+        if own.has_evidence and not with_evidence:
+            p = replace(p, loc=p.loc - own.evidence(p.features, p.profile) / own.scale)
+        return p

@@ -85,13 +85,16 @@ class Predictor(nn.Module):
     def read(self, data: Data) -> tuple[Prediction, Tensor]:
         """The uncalibrated prediction for labelled data, and their targets."""
         batches = self.batches(data)
-        chunks, targets = zip(*((self.raw_prediction(x), y.cpu()) for x, y in batches), strict=True)
+        chunks, targets = zip(*((self._for_calibration(x), y.cpu()) for x, y in batches), strict=True)
         raw, y = Prediction.concatenate(chunks), torch.cat(targets)
         if batches.is_shard:
             chunks, targets = zip(*batches.gather((raw.to("cpu"), y)), strict=True)
             raw, y = Prediction.concatenate(chunks).to(raw.loc.device), torch.cat(targets)
         self.likelihood.check(y)
         return raw, y
+
+    def _for_calibration(self, x: Inputs) -> Prediction:
+        return self.raw_prediction(x)
 
     @torch.no_grad()
     def _predict(self, x: Data, raw_prediction: Callable[[Inputs], Prediction], batch_size: int | None) -> Prediction:
