@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .. import distributed
+from .. import distributed, inputs
 from ..calibration import Calibration
 from ..contexts.corrupted import Corruption
 from ..models import BNN
@@ -36,7 +36,7 @@ def destructive(corruptions: Sequence[Corruption], bnn: BNN, examples: Examples)
     y = torch.cat([y for _, y in batches])
 
     def is_destructive(corrupt: Corruption) -> bool:
-        p = Prediction.concatenate([bnn.raw_prediction(corrupt(bnn.as_inputs(x))) for x, _ in batches])
+        p = Prediction.concatenate([bnn.raw_prediction(inputs.apply(corrupt, bnn.as_inputs(x))) for x, _ in batches])
         novelty = replace(p.rescaled(*yardstick.factors()), reference=reference).novelty
         strangeness = torch.searchsorted(reference.novelties, novelty).float().mean() / len(labels)  # an AUROC
         return _skill(p, y) < MAX_KEPT_SKILL * _skill(ordinary, labels) and strangeness.item() > MIN_STRANGENESS

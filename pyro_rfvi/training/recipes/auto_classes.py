@@ -32,8 +32,8 @@ def on_the_trajectory(run: "Trainer") -> list[Prior]:
 
 def on_corruptions(run: "Trainer") -> list[Prior]:
     """A prior of "no class" at corrupted images, if the backbone can learn it and any corruption is safe."""
-    x = run.data.train.first_batch()[0]
-    is_image = isinstance(x, Tensor) and x.ndim == 4 and run.bnn.as_inputs(x).is_floating_point()
+    x = run.bnn.as_inputs(run.data.train.first_batch()[0])
+    is_image = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()
     if run.frozen or not is_image or not isinstance(run.bnn.likelihood, Categorical):
         return []
     corruptions = destructive(IMAGE_CORRUPTIONS, run.bnn, run.data.sample)
