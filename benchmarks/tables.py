@@ -54,10 +54,10 @@ def _isotropic(run: Any) -> list[priors.Prior]:
 _isotropic.stacks = True
 
 
-def ours(method: Any, train: Table, test: Table, familiar: np.ndarray | None = None, **options: Any) -> Row:
+def ours(method: Any, train: Table, test: Table, familiar: np.ndarray | None = None) -> Row:
     """The scores on `test`. "widening" compares the median interval there with that at the new inputs `familiar`."""
     began, began_cpu = time.perf_counter(), time.process_time()
-    model = RFVIRegressor(method=method, random_state=0, **options).fit(*train)
+    model = RFVIRegressor(method=method, random_state=0).fit(*train)
     row = {"seconds": time.perf_counter() - began, "cpu": time.process_time() - began_cpu}
     (x, y), prediction = test, model.predict_distribution(test[0])
     low, high = model.predict_interval(x)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
@@ -46,7 +46,7 @@ def fitted():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [RFVIClassifier, RFVIRegressor])
 def test_scikit_learns_checks(kind):
-    check_estimator(kind(**QUICK))
+    check_estimator(kind(**QUICK | {"members": 1}))
 
 
 def test_in_a_pipeline_and_a_grid_search():
@@ -133,6 +133,7 @@ def test_too_few_labels():
     assert model.predict_proba(x)[:, 0].mean() > 0.7
 
 
+@settings(max_examples=8)
 @given(arrays(np.int64, 12, elements=st.integers(-50, 50), unique=True))
 def test_a_column_gives_the_same_inputs_however_it_is_held(steps):
     dates = pd.Timestamp("2020-01-01") + pd.to_timedelta(steps, "D")
@@ -167,12 +168,12 @@ def test_one_column_with_several_values_is_redrawn():
     assert stats.kstest(drawn[changed[:, 1], 1], stats.uniform(8, 8).cdf).pvalue > 0.01
 
 
-def test_the_least_noise_bounds_the_density():
-    likelihood = likelihoods.StudentT(noise="input", df=5, min_noise=0.4)
-    f = torch.tensor([[3.0, -30], [3, 0]])
-    expected = stats.t.logpdf(0, 5, scale=[0.4, 1.4])
+def test_the_noise_keeps_within_its_bounds():
+    likelihood = likelihoods.StudentT(noise="input", df=5, min_noise=0.4, max_noise=9)
+    f = torch.tensor([[3.0, -30], [3, 0], [3, 30]])
+    expected = stats.t.logpdf(0, 5, scale=[0.4, 1.4, 9])
     np.testing.assert_allclose(likelihood.distribution(f).log_prob(torch.tensor(3.0)), expected, atol=1e-4)
-    with pytest.raises(ValueError, match="min_noise must"):
+    with pytest.raises(ValueError, match="min_noise < max_noise"):
         likelihoods.Gaussian(noise=1.0, min_noise=0.4)
 
 

@@ -37,7 +37,7 @@ def with_a_lone_class():
 )
 def test_each_member_takes_the_steps_that_it_would_alone(data, outputs, options, monkeypatch):
     monkeypatch.setattr(dist.Normal, "rsample", lambda self, shape=(): self.loc + 0.7 * self.scale)
-    monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 0 if outputs == 1 else 10_000)
+    monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 10_000 if options else 0)
     monkeypatch.setattr(contexts.Redrawn, "_uniform", lambda self, x: 1.5 * x[:7] + 1)
     network, (x, y) = networks.mlp(4, outputs, (8, 8), nn.GELU).double(), data()
 

@@ -77,7 +77,7 @@ class TableEstimator(BaseEstimator, ABC):
             raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         data = torch.tensor(x, dtype=torch.float32, device="cpu"), torch.tensor(targets, device="cpu")
-        options = {"members": self.members, "method": self.method, "progress": self.progress}
+        options: dict[str, Any] = {"members": self.members, "method": self.method, "progress": self.progress}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Classes .* have one example each")  # said already, by their names
             model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)

@@ -47,4 +47,4 @@ class RFVIRegressor(RegressorMixin, TableEstimator):
                 "lost beside the rest: drop the outliers, or predict a logarithm."
             )
         # A t density peaks at 0.38 / σ, so it cannot give one step between rounded targets a probability above 1.
-        return y, StudentT(noise="input", df=5.0, min_noise=0.4 * np.diff(values).min())
+        return y, StudentT(noise="input", df=5.0, min_noise=0.4 * np.diff(values).min(), max_noise=np.ptp(values))

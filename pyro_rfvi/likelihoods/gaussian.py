@@ -20,6 +20,8 @@ class Gaussian(Likelihood):
     :param noise: σ in the targets' units; "learned" for one σ per target, fitted with the weights; or
         "input" for a σ(x) whose logarithm the network gives in `num_outputs` further outputs.
     :param min_noise: added to σ, in the targets' units. It keeps the density from spiking on rounded targets.
+    :param max_noise: a cap on σ(x), which would otherwise grow exponentially beyond the data. Training ignores
+        it, since it would stop the gradient.
     """
 
     df = math.inf
@@ -27,15 +29,21 @@ class Gaussian(Likelihood):
     unit: Tensor
     log_noise: Tensor | None
     min_noise: Tensor | None
+    max_noise: Tensor | None
 
-    def __init__(self, num_outputs: int = 1, noise: Noise = "learned", *, min_noise: float = 0.0) -> None:
+    def __init__(
+        self, num_outputs: int = 1, noise: Noise = "learned", *, min_noise: float = 0.0, max_noise: float = math.inf
+    ) -> None:
         super().__init__(num_outputs, num_outputs, 2 * num_outputs if noise == "input" else num_outputs)
         self.register_buffer("shift", torch.zeros(num_outputs))
         self.register_buffer("unit", torch.ones(num_outputs))
-        if not 0 <= min_noise < math.inf or (min_noise and not isinstance(noise, str)):
-            raise ValueError(f'min_noise must be from 0 up, and is for "learned" or "input" noise; got {min_noise}.')
-        floor = torch.tensor(float(min_noise), dtype=torch.float64 if min_noise > 1e30 else None) if min_noise else None
-        self.register_buffer("min_noise", floor, persistent=False)
+        if not 0 <= min_noise < max_noise or (not isinstance(noise, str) and (min_noise or max_noise < math.inf)):
+            raise ValueError(
+                f'Expected 0 <= min_noise < max_noise, for "learned" or "input" noise; got {min_noise} and {max_noise}.'
+            )
+        for name, bound in (("min_noise", min_noise), ("max_noise", max_noise)):
+            value = torch.tensor(float(bound), dtype=None if 1e-30 < bound < 1e30 else torch.float64)
+            self.register_buffer(name, value if 0 < bound < math.inf else None, persistent=False)
         self.fixed_noise = None
         if noise == "input":
             self.log_noise = None
@@ -93,7 +101,8 @@ class Gaussian(Likelihood):
             return torch.full_like(self.unit, self.fixed_noise)
         log_noise = noise_outputs.clamp(-12, 12) if self.log_noise is None else self.log_noise
         noise = self.unit * log_noise.exp()
-        return noise if self.min_noise is None else noise + self.min_noise
+        noise = noise if self.min_noise is None else noise + self.min_noise
+        return noise if self.max_noise is None or noise.requires_grad else noise.minimum(self.max_noise)
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Normal(loc, scale)
@@ -106,11 +115,17 @@ class StudentT(Gaussian):
     """
 
     def __init__(
-        self, num_outputs: int = 1, noise: Noise = "learned", df: float = 4.0, *, min_noise: float = 0.0
+        self,
+        num_outputs: int = 1,
+        noise: Noise = "learned",
+        df: float = 4.0,
+        *,
+        min_noise: float = 0.0,
+        max_noise: float = math.inf,
     ) -> None:
         if not 2 < df < math.inf:
             raise ValueError(f"df must be finite and above 2, got {df}.")
-        super().__init__(num_outputs, noise, min_noise=min_noise)
+        super().__init__(num_outputs, noise, min_noise=min_noise, max_noise=max_noise)
         self.df = df
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:

@@ -46,6 +46,7 @@ def fit_ensemble(
         raise ValueError(f"members must be at least 1, got {members}.")
     if folds and options.pop("validation", None) is not None:
         raise ValueError("With folds=True the members hold out their own rows: drop either it or validation=.")
+    seed = choose_seed(Checkpoint.seed_in(checkpoint) if checkpoint is not None and seed is None else seed)
 
     def folder(member: int) -> Path | None:
         """The first member's is the checkpoint itself, which members that train together share."""
@@ -54,11 +55,9 @@ def fit_ensemble(
     def prepared(member: int) -> Trainer:
         if not folds:
             return prepare_checked(network, train, calibrate, seed=seed, member=member, **options)
-        return on_fold(
-            prepare(network, train, validation=0, seed=seed, member=member, **options), member, members, seed
-        )
+        whole = prepare(network, train, validation=0, seed=seed, member=member, **options)
+        return on_fold(whole, member, members, seed)
 
-    seed = choose_seed(Checkpoint.seed_in(checkpoint) if checkpoint is not None and seed is None else seed)
     run = prepared(0)
     runs: Iterator[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
     if members > 1 and Together.accepts(run):
