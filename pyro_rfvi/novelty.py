@@ -1,4 +1,4 @@
-"""One score for how strange an input is, from three signs of it."""
+"""One score for how strange an input is, from four signs of it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, softplus
 
 from .density import FeatureDensity, log_nearest
 
-RELATIVE_WEIGHT, FAR_WEIGHT, FAR_THRESHOLD, FAR_SHARPNESS = 0.5, 4.0, 2.0, 1.5
+DIRECTION_WEIGHT, FAR_WEIGHT, FAR_THRESHOLD, FAR_SHARPNESS = 0.5, 4.0, 2.0, 1.5
 
 
 class Signs(Protocol):
@@ -27,17 +27,18 @@ class Signs(Protocol):
 
 @dataclass(frozen=True)
 class Novelty:
-    """ambiguity + 0.5 · relative + 4 · softplus(far - 2), each sign in standard deviations of held-out data.
+    """ambiguity + (direction + relative) / 2 + 4 · softplus(far - 2), each in standard deviations of held-out data.
 
     - ambiguity, log(‖h - mean h‖ / (1 + margin)): the features are large, and yet favour no class.
-    - relative: the direction of h is further from every class than from the data as a whole.
+    - direction: the distance of h / ‖h‖ from the nearest class.
+    - relative: that distance, less the one from the data as a whole.
     - far: the distance of the input's `appearance` from familiar ones.
 
-    The first two find new classes that look like the known ones. Distance is poor at that, so it counts only where
-    it is unusual, and then it outweighs them. A regression has no classes, and its novelty is the distance alone.
+    The first three find new classes that look like the known ones. The last is poor at that, so it counts only where
+    it is unusual, and then it outweighs them. A regression has no classes, and its novelty is the last alone.
 
     :param of_classes: the density of h's direction for each class, and `of_all` that for all the data.
-    :param usual: (2, 3), the mean and the standard deviation of each sign.
+    :param usual: (2, 4), the mean and the standard deviation of each sign.
     """
 
     of_appearance: FeatureDensity
@@ -51,8 +52,8 @@ class Novelty:
         if self.of_classes is None or self.of_all is None:
             return far
         direction = normalize(p.features, dim=-1)
-        relative = self.of_classes.log_distance(direction) - self.of_all.log_distance(direction)
-        return self._joined(_signs(p, self.mean_features, relative, far))
+        to_classes, to_all = self.of_classes.log_distance(direction), self.of_all.log_distance(direction)
+        return self._joined(_signs(p, self.mean_features, to_classes, to_all, far))
 
     @classmethod
     def fit(
@@ -68,19 +69,20 @@ class Novelty:
         direction, mean = normalize(features, dim=-1), features.mean(0)
         of_classes, to_classes = FeatureDensity.fit(direction, groups, len(far))
         of_all, to_all = FeatureDensity.fit(direction, torch.zeros_like(groups), len(far))
-        signs = _signs(p, mean, log_nearest(to_classes) - log_nearest(to_all), far)
+        signs = _signs(p, mean, log_nearest(to_classes), log_nearest(to_all), far)
         usual = torch.stack([signs.mean(0), signs.std(0).clamp_min(0.05)])
         novelty = cls(of_appearance, of_classes, of_all, mean, usual)
         return novelty, novelty._joined(signs)
 
     def _joined(self, signs: Tensor) -> Tensor:
         assert self.usual is not None
-        ambiguity, relative, far = ((signs - self.usual[0]) / self.usual[1]).unbind(-1)
-        return ambiguity + RELATIVE_WEIGHT * relative + FAR_WEIGHT * softplus(far - FAR_THRESHOLD, FAR_SHARPNESS)
+        ambiguity, direction, relative, far = ((signs - self.usual[0]) / self.usual[1]).unbind(-1)
+        near = ambiguity + DIRECTION_WEIGHT * (direction + relative)
+        return near + FAR_WEIGHT * softplus(far - FAR_THRESHOLD, FAR_SHARPNESS)
 
 
-def _signs(p: Signs, mean_features: Tensor | None, relative: Tensor, far: Tensor) -> Tensor:
+def _signs(p: Signs, mean_features: Tensor | None, to_classes: Tensor, to_all: Tensor, far: Tensor) -> Tensor:
     assert p.margin is not None and mean_features is not None
     size = torch.linalg.vector_norm(p.features - mean_features, dim=-1)
     ambiguity = size.clamp_min(1e-12).log() - p.margin.to(size).log1p()
-    return torch.stack([ambiguity, relative, far], dim=-1)
+    return torch.stack([ambiguity, to_classes, to_classes - to_all, far], dim=-1)

@@ -119,7 +119,7 @@ def test_novelty_is_the_documented_formula():
         loc = p.loc[0].numpy()
         size = np.linalg.norm(p.features - known.features.mean(0), axis=1)
         far, of_classes, of_all = (np.log1p(squared.numpy().min(1)) for squared in distances)
-        return np.stack([np.log(size / (1 + loc.max(1) - loc.mean(1))), of_classes - of_all, far])
+        return np.stack([np.log(size / (1 + loc.max(1) - loc.mean(1))), of_classes, of_classes - of_all, far])
 
     unit = nn.functional.normalize
     fits = [
@@ -131,7 +131,7 @@ def test_novelty_is_the_documented_formula():
     points = (p.features, unit(p.features), unit(p.features))
     new = [torch.cdist((h - d.origin) @ d.whitener, d.centres) ** 2 for h, (d, _) in zip(points, fits, strict=True)]
     z = (signs(p, new) - usual.mean(1, keepdims=True)) / usual.std(1, ddof=1, keepdims=True).clip(0.05)
-    expected = z[0] + 0.5 * z[1] - 4 / 1.5 * special.log_expit(-1.5 * (z[2] - 2))
+    expected = z[0] + (z[1] + z[2]) / 2 - 4 / 1.5 * special.log_expit(-1.5 * (z[3] - 2))
     np.testing.assert_allclose(p.novelty, expected, rtol=1e-6, atol=1e-6)
 
 
