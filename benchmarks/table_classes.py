@@ -25,14 +25,12 @@ def main(data: running.DataOption = None) -> None:
         x, x_test, y, y_test = train_test_split(x, y, test_size=0.25, random_state=0, stratify=y)
         ours = RFVIClassifier(random_state=0).fit(x, y)
         models = {"RFVIClassifier": (ours, x_test)}
-        for rival in (
-            GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 0.1, 1, 10, 100]}, scoring="neg_log_loss"),
-            RandomForestClassifier(500, random_state=0),
-        ):
-            models[type(getattr(rival, "estimator", rival)).__name__] = (
-                rival.fit(ours.encode(x), y),
-                ours.encode(x_test),
-            )
+        penalties = {"C": [0.01, 0.1, 1, 10, 100]}
+        rivals = {
+            "logistic regression": GridSearchCV(LogisticRegression(max_iter=1000), penalties, scoring="neg_log_loss"),
+            "random forest": RandomForestClassifier(500, random_state=0),
+        }
+        models |= {label: (rival.fit(ours.encode(x), y), ours.encode(x_test)) for label, rival in rivals.items()}
         for label, (model, inputs) in models.items():
             scores = {
                 "accuracy": (model.predict(inputs) == y_test).mean(),
