@@ -31,7 +31,7 @@ def learn(values: pd.Series) -> Column:
         # The median stands in for the mean: around it, float32 tells ordinary values apart despite any outlier.
         median, span = np.median(known), np.ptp(known)
         scaler = StandardScaler().fit((known[:, None] - median) / span)  # it would take 1e-200 for a constant
-        column |= {"mean": float(median), "std": float(span * scaler.scale_[0])}
+        column |= {"median": float(median), "std": float(span * scaler.scale_[0])}
     return column
 
 
@@ -48,7 +48,7 @@ def encode(values: pd.Series, column: Column) -> np.ndarray:
         encoder = OneHotEncoder(categories=[column["categories"]], handle_unknown="ignore", sparse_output=False)
         return encoder.fit_transform(_texts(values).to_numpy(object)[:, None])
     numbers = _numbers(values, column["kind"])[:, None]
-    scaled = (numbers - column["mean"]) / column["std"] if "std" in column else nothing
+    scaled = (numbers - column["median"]) / column["std"] if "std" in column else nothing
     flags = np.isnan(numbers) if column["has_gaps"] else nothing
     return np.hstack([np.nan_to_num(scaled).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), flags])
 
