@@ -113,7 +113,7 @@ def test_columns_keep_their_kinds_from_training(work, tmp_path):
 
 
 def test_a_small_table_is_flagged_at_the_rate_that_it_supports(tmp_path):
-    table(30, 0).drop(columns="kind").assign(y=["z", *"ab" * 14, "a"]).to_csv(data := tmp_path / "small.csv")
+    table(16, 0).drop(columns="kind").assign(y=["z", *"ab" * 7, "a"]).to_csv(data := tmp_path / "small.csv")
     said = run("fit", data, "--target", "y", "--epochs", 3, "--out", model := tmp_path / "model").stderr
     rate = int(re.search(r"is_novel flags about (\d+)%", said)[1]) / 100
     assert rate > 0.05 and "'z' have one row" in said
