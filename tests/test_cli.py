@@ -117,7 +117,7 @@ def test_a_small_table_is_flagged_at_the_rate_that_it_supports(tmp_path):
     said = run("fit", data, "--target", "y", "--epochs", 3, "--out", model := tmp_path / "model").stderr
     rate = int(re.search(r"is_novel flags about (\d+)%", said)[1]) / 100
     assert rate > 0.05 and "'z' have one row" in said
-    expected = rfvi.load(model).predict_distribution(table(30, 0)).is_novel(rate)
+    expected = rfvi.load(model).predict_distribution(table(16, 0)).is_novel(rate)
     assert predicted(model, data, tmp_path / "p.csv")["is_novel"].tolist() == expected.tolist()
 
 
