@@ -135,13 +135,16 @@ def prepare(
 
         if batch_size is None:
             batch_size = data.batch_size or min(max(size // 16, 32), 128)
+        open_ended = epochs is None
         if epochs is None:
             epochs = default_epochs(size, batch_size, fine_tuning=pretrained and not freeze_backbone)
         rates = default_rates(bnn, optimizer, pretrained, fits) if lr is None else (lr, lr)
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
         damping = default_damping(bnn, rates[1]) if is_trained and lr is None else 1.0
-        settings = Settings(epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping)
+        settings = Settings(
+            epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping, open_ended
+        )
         return Trainer(bnn, recipe, settings, splits, run_seed, augment)
 
 

@@ -21,6 +21,7 @@ class Settings:
     :param lr: for the backbone; `head_lr` is for the last layer's mean.
     :param optimizer: "sgd" has momentum 0.9, as in the papers.
     :param damping: multiplies `head_lr` for the mean alone, and not for the scales.
+    :param open_ended: whether `epochs` is only a first guess, which a recipe that stops early may shorten or extend.
     """
 
     epochs: int
@@ -32,6 +33,7 @@ class Settings:
     clip_norm: float | None = None
     accumulate: int = 1
     damping: float = 1.0
+    open_ended: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate"):
