@@ -12,6 +12,7 @@ from .factors import fit_evidence_weight, fit_factors
 from .head import Head
 from .novelty import Novelty
 from .predictions import Classification, ClassPrediction, Prediction, Reference
+from .weights import quantile_table
 
 _DENSITIES = {
     density: [f"{density}_{part}" for part in ("origin", "whitener", "centres")]
@@ -74,9 +75,12 @@ class Calibration(nn.Module):
             novelty = Novelty(densities[0], densities[1], densities[2], tables["mean_features"], tables["usual"])
         return Reference(novelty, tables["novelties"], tables["surprises"])
 
-    def fit(self, known: Sequence[Prediction], y: Tensor, groups: Tensor, with_evidence: bool = False) -> None:
+    def fit(
+        self, known: Sequence[Prediction], y: Tensor, weights: Tensor, groups: Tensor, with_evidence: bool = False
+    ) -> None:
         """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
 
+        :param weights: how much each held-out example counts: positive, in float64 on the CPU.
         :param groups: the class or bin of every input, in that order.
         :param with_evidence: whether the density of each class may add to a classifier's logits.
         """
@@ -85,16 +89,16 @@ class Calibration(nn.Module):
         density, squared = FeatureDensity.fit(appearance, groups, len(y), mixed_units=True)
         if with_evidence and isinstance(raw, ClassPrediction):
             layer, left_out = _discriminant(density, squared, groups.unique(), raw.loc.shape[-1])
-            weight = fit_evidence_weight(raw, y, left_out)
+            weight = fit_evidence_weight(raw, y, weights, left_out)
             raw, tables["evidence_layer"] = replace(raw, loc=raw.loc + weight * left_out), weight * layer
 
-        tables["scale"], tables["spread"] = fit_factors(raw, y)
+        tables["scale"], tables["spread"] = fit_factors(raw, y, weights)
         prediction = raw.rescaled(tables["scale"], tables["spread"])
         if isinstance(prediction, Classification):
-            tables["surprises"] = prediction.surprise(y).sort().values
+            tables["surprises"] = quantile_table(prediction.surprise(y), weights)
         features = torch.cat([p.features for p in known])
         novelty, novelties = Novelty.fit(prediction, features, groups, density, log_nearest(squared))
-        tables["novelties"] = novelties.sort().values
+        tables["novelties"] = quantile_table(novelties, weights)
         for name, part in vars(novelty).items():
             if part is not None:
                 tables |= (

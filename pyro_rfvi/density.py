@@ -37,7 +37,7 @@ class FeatureDensity:
 
         :param mixed_units: whether the columns' sizes say nothing, so that each is measured against its own.
         """
-        h = features.to("cpu", torch.float64)
+        h = features.cpu().double()
         size, width = h.shape
         _, groups, counts = groups.unique(return_inverse=True, return_counts=True)
         origin = h.mean(0)

@@ -6,11 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .. import inputs
 from ..calibration import Calibration
 from ..data import Batches, Data, Preprocess, check_columns
 from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..predictions import Prediction
+from ..weights import as_weights
 
 
 class Predictor(nn.Module):
@@ -27,6 +29,7 @@ class Predictor(nn.Module):
         self.calibration = Calibration()
         self.history: list[dict[str, float]] = []
         self.recipe: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         self.class_names: list[str] | None = None
         self.preprocessing: Preprocess = None
 
@@ -53,38 +56,53 @@ class Predictor(nn.Module):
         return Batches(data, self.preprocessing, batch_size, self.class_names, self.calibration.scale.is_cpu)
 
     @torch.no_grad()
-    def calibrate(self, data: Data, *, familiar: Data | None = None) -> Self:
+    def calibrate(
+        self, data: Data, *, familiar: Data | None = None, sample_weight: Any = None, batch_size: int | None = None
+    ) -> Self:
         """Fit the scale, the conformal quantiles and the novelty reference on data that training never saw.
 
         :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
             inputs that `novelty` and the evidence use. Rows that are also in `data` are left out of it.
+        :param sample_weight: how much each row of `data` counts; for a `Shard`, each of this process's rows.
         """
-        raw, y = self.read(data)
-        known = None if familiar is None else _without(raw, *self.read(familiar))
-        return self.calibrate_on(raw, y, known, evidence=self.recipe.get("evidence", False))
+        raw, y = self.read(data, batch_size)
+        known = None if familiar is None else _without(raw, *self.read(familiar, batch_size))
+        if sample_weight is not None:
+            sample_weight = torch.cat(self.batches(data).gather(inputs.as_tensor(sample_weight).cpu()))
+        return self.calibrate_on(raw, y, known, self.recipe.get("evidence", False), sample_weight)
 
     @torch.no_grad()
     def calibrate_on(
-        self, raw: Prediction, y: Tensor, familiar: tuple[Prediction, Tensor] | None = None, evidence: bool = False
+        self,
+        raw: Prediction,
+        y: Tensor,
+        familiar: tuple[Prediction, Tensor] | None = None,
+        evidence: bool = False,
+        weights: Tensor | None = None,
     ) -> Self:
         """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives.
 
         :param evidence: whether to fit the evidence too, which needs features that never trained on these rows.
             Class weights rule it out, since it would undo them.
+        :param weights: how much each row counts, (N,). Only their ratios matter.
         """
+        weights = as_weights(torch.ones(len(y), device="cpu") if weights is None else weights, len(y))
+        if not (counts := weights > 0).all():
+            raw, y, weights = raw.take(counts), y[counts], weights[counts]
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
         self.likelihood.conform(y, raw.loc)
         known = [(raw, y)] if familiar is None else [(raw, y), familiar]
         targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
-        self.calibration.fit([p for p, _ in known], y, groups, evidence and self.likelihood.example_weights(y) is None)
+        evidence = evidence and self.likelihood.example_weights(y) is None
+        self.calibration.fit([p for p, _ in known], y, weights, groups, evidence)
         return self
 
     @torch.no_grad()
-    def read(self, data: Data) -> tuple[Prediction, Tensor]:
+    def read(self, data: Data, batch_size: int | None = None) -> tuple[Prediction, Tensor]:
         """The uncalibrated prediction for labelled data, and their targets."""
-        batches = self.batches(data)
+        batches = self.batches(data, batch_size)
         chunks, targets = zip(*((self._for_calibration(x), y.cpu()) for x, y in batches), strict=True)
         raw, y = Prediction.concatenate(chunks), torch.cat(targets)
         if batches.is_shard:
