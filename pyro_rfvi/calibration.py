@@ -76,15 +76,21 @@ class Calibration(nn.Module):
         return Reference(novelty, tables["novelties"], tables["surprises"])
 
     def fit(
-        self, known: Sequence[Prediction], y: Tensor, weights: Tensor, groups: Tensor, with_evidence: bool = False
+        self,
+        known: Sequence[Prediction],
+        y: Tensor,
+        groups: Tensor,
+        with_evidence: bool = False,
+        weights: Tensor | None = None,
     ) -> None:
         """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
 
-        :param weights: how much each held-out example counts: positive, in float64 on the CPU.
         :param groups: the class or bin of every input, in that order.
         :param with_evidence: whether the density of each class may add to a classifier's logits.
+        :param weights: how much each held-out example counts: positive, and on the CPU.
         """
         raw, tables = known[0], {}
+        weights = torch.ones(len(y), dtype=torch.float64, device="cpu") if weights is None else weights
         appearance = torch.cat([p.appearance for p in known])
         density, squared = FeatureDensity.fit(appearance, groups, len(y), mixed_units=True)
         if with_evidence and isinstance(raw, ClassPrediction):

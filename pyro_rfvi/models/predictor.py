@@ -86,8 +86,9 @@ class Predictor(nn.Module):
             Class weights rule it out, since it would undo them.
         :param weights: how much each row counts, (N,). Only their ratios matter.
         """
-        weights = as_weights(torch.ones(len(y), device="cpu") if weights is None else weights, len(y))
-        if not (counts := weights > 0).all():
+        if weights is not None:
+            weights = as_weights(weights, len(y))
+            counts = weights > 0
             raw, y, weights = raw.take(counts), y[counts], weights[counts]
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
@@ -96,7 +97,7 @@ class Predictor(nn.Module):
         targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
         evidence = evidence and self.likelihood.example_weights(y) is None
-        self.calibration.fit([p for p, _ in known], y, weights, groups, evidence)
+        self.calibration.fit([p for p, _ in known], y, groups, evidence, weights)
         return self
 
     @torch.no_grad()
