@@ -34,7 +34,7 @@ def main(
 ) -> None:
     if unknown := set(parts or ()) - set(PARTS):
         raise typer.BadParameter(f"{sorted(unknown)} are not among {list(PARTS)}.")
-    stage = Stage(choose_device(device, torch.float32), data, quick)
+    stage = Stage(choose_device(device, torch.empty(0)), data, quick)
     print(f"torch {torch.__version__}, {stage.device}, {torch.get_num_threads()} threads\n")
     print("| What | Against | Ours | Theirs | Ratio | Target |\n|---|---|---|---|---|---|")
     for part in parts or PARTS:

@@ -1,22 +1,67 @@
 """Choosing the device, the precision and the memory layout."""
 
+import warnings
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .. import distributed
 from ..inputs import Inputs
 from ..models import BNN
+from ..precision import has_float64, needs_float64
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
 
-def choose_device(device: Any, dtype: torch.dtype) -> torch.device:
+def choose_device(device: Any, weight: Tensor, targets: Tensor | None = None) -> torch.device:
+    """`device`, or by default the GPU that holds the network, another that can train it, or the CPU.
+
+    :param weight: the weight of the network's last layer.
+    :param targets: all of them. Some, such as 1e9 ± 100, rule out a device without float64.
+    """
     if device is not None:
-        return torch.device(device)
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() and dtype != torch.float64 else "cpu")
+        return _checked(device, weight, targets)
+    # Of several processes each has its own GPU, and a plain `.cuda()` would have sent them all to the first.
+    if not weight.is_cpu and (distributed.world_size() == 1 or weight.device.index):
+        device = weight.device
+    elif torch.cuda.is_available() or torch.backends.mps.is_available():
+        device = "cuda" if torch.cuda.is_available() else "mps"
+    try:
+        return _checked(device or "cpu", weight, targets)
+    except _NoFloat64:
+        return torch.device("cpu")
+    except ValueError as error:
+        warnings.warn(f"Training on the CPU. {error}", stacklevel=2)
+        return torch.device("cpu")
+
+
+class _NoFloat64(ValueError):
+    pass
+
+
+def _checked(name: Any, weight: Tensor, targets: Tensor | None) -> torch.device:
+    """The device, once it has computed something: a GPU may be present, and yet too old for this build of torch."""
+    try:
+        probe = torch.ones((), device=torch.device(name))
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # each backend fails in its own way
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise ValueError(
+            f'torch {torch.__version__} cannot compute on device={name!r} ({reason}): pass "cpu", or a GPU that this '
+            'build of torch supports, such as "cuda", "cuda:1" or "mps".'
+        ) from error
+    if not has_float64(probe.device):
+        if weight.dtype == torch.float64:
+            raise _NoFloat64(f'{name} has no float64: pass network.float(), or device="cpu".')
+        if targets is not None and needs_float64(targets):
+            raise _NoFloat64(f'These targets need float64, which {name} lacks: standardise them, or pass device="cpu".')
+    return probe.device
+
+
+def upcast(network: nn.Module) -> nn.Module:
+    """Widen half-precision weights and buffers to float32, in place: their updates would round to nothing."""
+    return network._apply(lambda tensor: tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -106,7 +106,7 @@ def prepare(
             backbone, linear, likelihood, size, posterior=recipe.posterior, weight_noise=recipe.weight_noise
         )
         bnn.preprocessing, bnn.class_names = preprocessing, names
-        bnn.to(hardware.choose_device(device, linear.weight.dtype))
+        bnn.to(hardware.choose_device(device, linear.weight, data.targets))
         distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
         h = bnn.features(x)
         fits = start.adopt_targets(bnn, splits.train.targets, h, y)
