@@ -1,7 +1,10 @@
 """The scikit-learn estimators, and the parts of their default."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -141,6 +144,39 @@ def test_a_column_gives_the_same_inputs_however_it_is_held(steps):
     for cells in (steps, steps + 2**50, steps * 1e-200, steps.astype(str), dates, dates.astype(str), dates - dates[0]):
         values = pd.Series(cells)
         np.testing.assert_allclose(columns.encode(values, columns.learn(values))[:, 0], expected, atol=1e-9)
+
+
+DAYS = pd.to_datetime(["2024-01-01", None, "2024-03-01", "2024-01-01", "2024-05-09", None])
+HELD_BY_NUMPY = {
+    "text": pd.Series(["a", None, "b", "a", "b", None], dtype=object),
+    "written numbers": pd.Series(["1.5", None, "2", "7", "2", ""], dtype=object),
+    "floats": pd.Series([1.5, None, 2, 7, 2, None]),
+    "whole numbers": pd.Series([1, None, 2, 7, 2, None]),
+    "booleans": pd.Series([True, None, False, True, True, None]),
+    "times": pd.Series(DAYS),
+    "zoned times": pd.Series(DAYS.tz_localize("Asia/Tokyo")),
+    "dates": pd.Series(DAYS.date),
+    "durations": pd.Series(DAYS - DAYS[0]),
+    "decimals": pd.Series([Decimal("1.5"), None, Decimal(2), Decimal(7), Decimal(2), None]),
+    "categories": pd.Series(["a", None, "b", "a", "b", None], dtype="category"),
+    "numbered categories": pd.Series([1, None, 7, 1, 7, 3], dtype="category"),
+    "nothing": pd.Series([None] * 6),
+}
+
+
+def in_arrow(values):
+    return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values)), values.index, name=values.name)
+
+
+@pytest.mark.parametrize("name", HELD_BY_NUMPY)
+def test_arrow_and_nullable_columns_give_the_same_inputs(name):
+    plain = HELD_BY_NUMPY[name].set_axis(list("uvwxyz"))
+    column = columns.learn(plain)
+    expected = columns.encode(plain, column)
+    assert expected.shape[1] >= 2 or name == "nothing"
+    for values in (in_arrow(plain), plain.convert_dtypes(), plain.convert_dtypes(dtype_backend="pyarrow")):
+        assert columns.learn(values) == column
+        np.testing.assert_array_equal(columns.encode(values, column), expected)
 
 
 def test_categories_match_whether_they_are_read_as_text_or_as_numbers():

@@ -59,7 +59,7 @@ class TableEstimator(BaseEstimator, ABC):
         table = _as_table(X)
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        y = column_or_1d(np.asarray(y), warn=True)
+        y = column_or_1d(np.asarray(columns.without_arrow(y)), warn=True)
         check_consistent_length(table, y)
         if len(y) < MIN_ROWS:
             raise ValueError(f"Got {len(y)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
@@ -146,6 +146,8 @@ def _has_names(table: pd.DataFrame) -> bool:
 def _as_table(X: Any) -> pd.DataFrame:
     if issparse(X):
         raise TypeError("X is sparse, and a dense table is needed: pass X.toarray().")
+    if hasattr(X, "column_names"):  # an Arrow table, whose `columns` are its data
+        X = X.to_pandas()
     if not isinstance(X, pd.DataFrame):
         names = getattr(X, "columns", None)  # another library's data frame
         X = pd.DataFrame(check_array(X, dtype=object if isinstance(X, list) else None, ensure_all_finite=False))

@@ -18,8 +18,17 @@ MAX_DEVIATIONS = 1e4
 _WRITTEN_NUMBER = r"[-+]?[$€£]?\d[\d., ]*[%$€£]?"
 
 
+def without_arrow(values: Any) -> Any:
+    """An Arrow-backed Series or Index as pandas holds it by default. Anything else comes back as it is."""
+    if not isinstance(getattr(values, "dtype", None), pd.ArrowDtype):
+        return values
+    values = pd.Series(values)
+    return values.array.__arrow_array__().to_pandas().set_axis(values.index).rename(values.name)
+
+
 def learn(values: pd.Series) -> Column:
     """How to encode a column like this one."""
+    values = without_arrow(values)
     if (kind := _kind(values)) == "text":
         counts = _texts(values).value_counts().sort_index()
         common = counts[(counts > 1) & (counts < len(values))].nlargest(MAX_CATEGORIES)
@@ -41,7 +50,7 @@ def encode(values: pd.Series, column: Column) -> np.ndarray:
     A missing number becomes the median, and has a flag if some were missing in training. Missing text is a category.
     A rare or unseen category is all zeros.
     """
-    nothing = np.empty((len(values), 0))
+    values, nothing = without_arrow(values), np.empty((len(values), 0))
     if column["kind"] == "text":
         if not column["categories"]:
             return nothing
