@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .modes import briefly_locked
+
 NUM_LAYERS, MAX_CHANNELS, MIN_SIDE = 4, 128, 14
 
-_lock = threading.Lock()  # torch numbers its hooks with a plain counter
+
+def convolutions(backbone: nn.Module) -> list[nn.Conv2d]:
+    return [layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)]
 
 
 def profiled_layers(backbone: nn.Module) -> tuple[nn.Conv2d, ...]:
@@ -18,8 +22,7 @@ def profiled_layers(backbone: nn.Module) -> tuple[nn.Conv2d, ...]:
 
     A transformer's lone patch embedding says too little to count, and compiled code would not run a new hook.
     """
-    modules = list(backbone.modules())
-    layers = [layer for layer in modules if isinstance(layer, nn.Conv2d)]
+    modules, layers = backbone.modules(), convolutions(backbone)
     if len(layers) < 2 or any("_orig_mod" in layer._modules or layer._compiled_call_impl for layer in modules):
         return ()
     last = min(max(len(layers) // 2, NUM_LAYERS - 1), len(layers) - 1)
@@ -38,7 +41,7 @@ def profiling(layers: Sequence[nn.Conv2d], size: int) -> Iterator[dict[nn.Module
         if output.shape[0] == size or output.shape[0] == 1:  # a constant must count at every size, as it does at 1
             moments[layer] = channel_moments(output).expand(size, -1)
 
-    with _lock:
+    with briefly_locked():  # torch numbers its hooks with a plain counter
         handles = [layer.register_forward_hook(record) for layer in layers]
     try:
         yield moments
