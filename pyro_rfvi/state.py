@@ -46,3 +46,5 @@ def restore(
             raise RuntimeError(f"There is no place for the tensor {name!r}")
         like = next(model.parameters()) if assign or old is None else old
         setattr(parts[prefix], key, tensors[name].to(like.device))
+    if assign and (blank := [name for name, tensor in collect(model)[0].items() if tensor.is_meta]):
+        raise RuntimeError(f"There are no values for the tensor {blank[0]!r}")

@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,13 +16,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import BNN, Ensemble, guides, likelihoods, networks, priors
+from pyro_rfvi.files import to_json
 from pyro_rfvi.models import SNGP, AllLayersBNN, SWAGNetwork
+from pyro_rfvi.saving.model_file import FORMAT
 
 from .toys import blobs, curve, small_bnn, train
 from .version_1 import write as version_1
@@ -58,11 +60,10 @@ def ready(bnn, x, y):
     return bnn.calibrate((x, y))
 
 
-def rewrite(path, change):
-    with safe_open(path, "pt") as file:
-        header = file.metadata()
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(tensors, path, {key: change(value) for key, value in header.items()})
+def rewrite(path, old, new):
+    """Change the description's text, and leave a checksum that is right."""
+    description, tensors = FORMAT.read(path)
+    FORMAT.write(path, json.loads(to_json(description).replace(old, new)), tensors)
 
 
 class Custom(nn.Module):
@@ -246,7 +247,7 @@ def test_timm_networks_come_from_the_registry_whatever_they_were_fetched_by(path
     bnn.preprocessing = preprocessing
     round_trip(bnn, [Image.effect_noise((20, 30), 50)], path)
 
-    rewrite(path, lambda text: text.replace('"timm":"test_resnet', f'"timm":"local-dir:{folder.as_posix()}'))
+    rewrite(path, '"timm":"test_resnet', f'"timm":"local-dir:{folder.as_posix()}')
     with pytest.raises(ValueError, match="fetches nothing"):
         rfvi.load(path)
 
@@ -298,13 +299,15 @@ def test_foreign_newer_and_missing_files_are_refused(path):
         write(nn.Linear(2, 2).state_dict(), path)
         with pytest.raises(ValueError, match="not a pyro-rfvi model file"):
             rfvi.load(path)
-    for change, message in [
-        (lambda text: "2" if text == "1" else text, "version 2.*upgrade"),
-        (lambda text: text.replace('"Tanh"', '"DataParallel"'), "layer 'DataParallel'"),
-        (lambda text: text.replace('"Categorical"', '"Ordinal"'), "later release: 'Ordinal'"),
+    replace(FORMAT, version=3).write(path, {}, {})
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+        rfvi.load(path)
+    for old, new, message in [
+        ('"Tanh"', '"DataParallel"', "layer 'DataParallel'"),
+        ('"Categorical"', '"Ordinal"', "later release: 'Ordinal'"),
     ]:
         rfvi.save(small_bnn(), path)
-        rewrite(path, change)
+        rewrite(path, old, new)
         with pytest.raises(ValueError, match=message):
             rfvi.load(path)
 

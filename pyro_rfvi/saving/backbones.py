@@ -12,6 +12,10 @@ from . import layers
 _INCIDENTAL = ("training", "feature_info", "_flat_weights", "_flat_weight_refs")
 
 
+class Mismatch(RuntimeError):
+    """How a network differs from the saved one."""
+
+
 def describe(backbone: nn.Module) -> dict[str, Any]:
     """`plan` is None unless a trial shows that it rebuilds this very architecture."""
     network, first = _unwrapped(backbone)
@@ -38,7 +42,7 @@ def build(description: dict[str, Any], given: nn.Module | None = None) -> nn.Mod
     """The backbone, still without its saved weights. `given` is copied."""
     plan, name = description["plan"], description["name"]
     if given is not None:
-        network = copy.deepcopy(_unwrapped(given)[0])
+        network = _without_weights(_unwrapped(given)[0])
     elif plan is None:
         raise ValueError(
             f"This model's network is a {name} with code or settings of its own, and a file holds no code: "
@@ -50,15 +54,14 @@ def build(description: dict[str, Any], given: nn.Module | None = None) -> nn.Mod
     saved, found = description["outline"], layers.outline(backbone)
     for layer in saved | found:
         if saved.get(layer) != found.get(layer):
-            raise mismatch(f"its layer {layer!r} is {found.get(layer, 'missing')}, not {saved.get(layer, 'absent')}")
+            raise Mismatch(f"its layer {layer!r} is {found.get(layer, 'missing')}, not {saved.get(layer, 'absent')}")
     return backbone
 
 
-def mismatch(detail: str) -> ValueError:
-    return ValueError(
-        f"The network does not match the saved one: {detail}. Pass one that is built like the network given to fit "
-        "or from_network, or like the backbone given to BNN."
-    )
+def _without_weights(network: nn.Module) -> nn.Module:
+    """A copy whose parameters are on the meta device."""
+    blanks = {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in network.parameters()}
+    return copy.deepcopy(network, blanks)
 
 
 def _unwrapped(backbone: Any) -> tuple[nn.Module, Standardize | None]:
@@ -101,7 +104,7 @@ def _cut(network: nn.Module, description: dict[str, Any]) -> Backbone:
     if isinstance(head, Tap):
         head = nn.Linear(width, head.out_features, device="meta")
     if not isinstance(head, nn.Linear) or head.in_features != width:
-        raise mismatch(f"its layer {name!r} is {head or 'missing'}, not a last Linear layer with {width} inputs")
+        raise Mismatch(f"its layer {name!r} is {head or 'missing'}, not a last Linear layer with {width} inputs")
     backbone = Backbone(network, head)
     if description["standardize"] is not None:
         backbone.network = nn.Sequential(Standardize(description["standardize"]), backbone.network)

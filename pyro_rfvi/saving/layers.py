@@ -50,6 +50,9 @@ def build(layers: dict[str, Any]) -> nn.Module:
         if name:
             parent, _, child = name.rpartition(".")
             setattr(built[parent], child, built[name])
+    # `describe` lists every path to a layer. Unlisted ones could double with each level, or never end.
+    if any(name not in layers for name, _ in built[""].named_modules(remove_duplicate=False)):
+        raise RuntimeError("its layers repeat in ways that it does not list")
     return built[""]
 
 
@@ -86,4 +89,6 @@ def _build_layer(type: str, **arguments: Any) -> nn.Module:
         return getattr(resnet, type)(1, 1, arguments["stride"])  # all its children are then replaced
     if type not in LAYERS:
         raise ValueError(f"The file names a layer {type!r} that this release cannot build: upgrade pyro-rfvi.")
+    if "device" in arguments:
+        raise RuntimeError(f"a {type} layer names a device")
     return LAYERS[type](**{key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()})

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from .. import state
-from ..files import Format, PathLike
+from ..files import MALFORMED, Format, PathLike
 from ..modes import seeded
 from . import backbones, models
 
-FORMAT = Format("pyro-rfvi model", version=1)
+FORMAT = Format("pyro-rfvi model", version=2)
 
 
 def save(model: Any, path: PathLike) -> None:
@@ -37,20 +37,32 @@ def load(path: PathLike, network: models.Networks = None) -> Any:
         for an ensemble of different ones. It is copied, and its weights do not matter. Networks from timm or
         `networks`, and `Sequential`s of stock layers, need none.
     """
+    models.check_networks(network)
     description, tensors = FORMAT.read(path)
     try:
         with _building():
-            model = models.build(description["model"], network)
-            try:
-                state.restore(model.eval(), tensors, **description["tensors"], assign=True)
-            except RuntimeError as error:
-                raise backbones.mismatch(str(error).splitlines()[-1].strip(" \t.")[:300]) from error
+            model = models.build(description["model"], network).eval()
+        try:
+            with torch.device("cpu"), torch.inference_mode(False):
+                state.restore(model, tensors, **description["tensors"], assign=True)
+        except RuntimeError as error:
+            raise backbones.Mismatch(str(error).splitlines()[-1].strip(" \t.")[:300]) from error
         if (saved := description["estimator"]) is None:
             return model
         estimator = _estimators()[saved["type"]].restore(saved["description"], model)
         estimator.metadata = saved["metadata"]
     except KeyError as error:
         raise ValueError(f"{path} is damaged, or from a later release: {error} is missing or unknown.") from error
+    except MALFORMED as error:
+        if network is None or not isinstance(error, backbones.Mismatch):
+            raise ValueError(
+                f"{path} is damaged, or from other releases of torch or timm: the model that it describes does not "
+                f"fit ({error}). Copy it again, or call load(path, network)."
+            ) from error
+        raise ValueError(
+            f"The network does not match the saved one: {error}. Pass one that is built like the network given to "
+            "fit or from_network, or like the backbone given to BNN."
+        ) from error
     return estimator
 
 
@@ -71,6 +83,9 @@ def _estimators() -> dict[str, Any]:
 
 @contextmanager
 def _building() -> Iterator[None]:
-    """Make new layers on the CPU, and leave the caller's random numbers alone."""
-    with torch.device("cpu") as cpu, seeded(0, cpu), torch.inference_mode(False):
+    """Make new layers on the meta device, where no size costs memory, and leave the caller's random numbers alone.
+
+    A loaded model's only tensors are then the file's own, which must have the shapes that were described.
+    """
+    with seeded(0, torch.device("cpu")), torch.device("meta"), torch.inference_mode(False):
         yield

@@ -43,8 +43,16 @@ def describe(model: Any) -> dict[str, Any]:
     }
 
 
+def check_networks(network: object) -> None:
+    if isinstance(network, list | tuple):
+        for member in network:
+            check_networks(member)
+    elif isinstance(network, Predictor) or not isinstance(network, nn.Module | None):
+        raise TypeError(f"network must be a plain torch.nn.Module, got a {type(network).__name__}.")
+
+
 def build(description: dict[str, Any], network: Networks) -> Predictor:
-    """Undo `describe`, with new weights."""
+    """Undo `describe`, without values for the tensors."""
     model: Any
     if description["type"] == "Ensemble":
         members = description["members"]
@@ -52,8 +60,8 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
         if len(networks) != len(members):
             raise ValueError(f"Pass one network, or one for each of the {len(members)} members; got {len(networks)}.")
         model = Ensemble(map(build, members, networks))
-    elif isinstance(network, Predictor) or not isinstance(network, nn.Module | None):
-        raise TypeError(f"network must be a plain torch.nn.Module, got a {type(network).__name__}.")
+    elif isinstance(network, Sequence):
+        raise ValueError("The file holds one model, and not an ensemble: pass one network.")
     else:
         likelihood = description["likelihood"]
         model = BNN(
@@ -64,7 +72,7 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
         )
         layers = dict(model.backbone.named_modules())
         if missing := [name for name in description["profiled"] if name not in layers]:
-            raise backbones.mismatch(f"it has no layer {missing[0]!r}")
+            raise backbones.Mismatch(f"it has no layer {missing[0]!r}")
         model.profiled = tuple(layers[name] for name in description["profiled"])
     for name in _NOTES:
         setattr(model, name, description[name])
