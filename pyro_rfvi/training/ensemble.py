@@ -1,6 +1,6 @@
 """From a network and data to a calibrated ensemble, in one call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ..models import Ensemble
 from ..modes import seeded
 from .checkpoint import Checkpoint
 from .fit import prepare_checked
-from .folds import on_fold, out_of_fold
+from .folds import calibrate_on_folds, on_fold
 from .prepare import choose_seed, prepare
 from .together import Together
 from .trainer import Callback, Trainer
@@ -59,18 +59,20 @@ def fit_ensemble(
         return on_fold(whole, member, members, seed)
 
     run = prepared(0)
-    runs: Iterator[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
-    if members > 1 and Together.accepts(run):
-        runs = iter(Together(list(runs)).resume(checkpoint).run(progress=progress, callback=callback).runs)
+    runs: Iterable[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
+    together = members > 1 and Together.accepts(run)
+    if together:
+        runs = list(runs)
+        together = len({(len(run.splits.train), len(run.splits.validation or ())) for run in runs}) == 1
+    if together:
+        runs = Together(list(runs)).resume(checkpoint).run(progress=progress, callback=callback).runs
     else:
         runs = (run.resume(folder(m)).run(progress=progress, callback=callback) for m, run in enumerate(runs))
     models, splits = zip(*((run.finish(calibrate=False), run.splits if folds else None) for run in runs), strict=True)
     ensemble = Ensemble(models)
     with seeded(seed, ensemble.calibration.scale.device):  # a Dataset may draw random numbers
         if calibrate and folds:
-            raw, y = out_of_fold(ensemble, splits)
-            scores = raw.rescaled(*ensemble.calibrate_on(raw, y).calibration.factors()).log_prob(y)
-            ensemble.recipe = ensemble.recipe | {"held_out_nll": -scores.mean().item()}
+            calibrate_on_folds(ensemble, splits)
         elif calibrate:
             run.splits.calibrate(ensemble)
     return ensemble.eval()

@@ -1,7 +1,9 @@
 """Training data that can be split and shuffled."""
 
+import math
+import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -21,11 +23,15 @@ class Examples(ABC):
 
     :param batch_size: that of the user's DataLoader, if they passed one.
     :param shape: that of one example's inputs, if it is known.
+    :param weights: how much each example counts, (N,) and positive; None if all count alike.
+    :param groups: the number of each example's group, (N,), if the user gave groups.
     """
 
     targets: Tensor
     batch_size: int | None
     shape: inputs.Shape | None = field(default=None, kw_only=True)
+    weights: Tensor | None = field(default=None, kw_only=True)
+    groups: Tensor | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -48,6 +54,23 @@ class Examples(ABC):
         full, left_over = divmod(len(self), batch_size)
         return full + 1 if not full or (len(self) % (full + 1) < left_over and len(self) > 2 * full + 1) else full
 
+    def epoch_order(self) -> Tensor:
+        """The N row numbers of one epoch: each row once, or as often as its weight says."""
+        order = torch.randperm(len(self), device="cpu")
+        if self.weights is None:
+            return order
+        drawn = order[_resample(self.weights[order], torch.rand((), device="cpu").item())]
+        return drawn[torch.randperm(len(self), device="cpu")]
+
+    @property
+    def weighted_targets(self) -> Tensor:
+        """N targets, among which each row's occurs as often as its weight says."""
+        if self.weights is None:
+            return self.targets
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0), device="cpu")
+        order = order[self.targets.reshape(len(self), -1)[order, 0].argsort(stable=True)]  # rounding then evens out
+        return self.targets[order[_resample(self.weights[order], 0.5)]]
+
     def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
         """One epoch."""
         return self._load(self._random_batches(batch_size))
@@ -61,12 +84,18 @@ class Examples(ABC):
         return zip(self._load(parts), shares, strict=True)
 
     @property
-    def shard(self) -> datasets.Data:
-        """This process's part of the examples, as a data argument."""
+    def own_part(self) -> Self:
+        """This process's part of the examples, or all of them if they are too few to share out."""
         rank, world = distributed.rank(), distributed.world_size()
         if world == 1 or len(self) < world:
-            return self.data
-        return datasets.Shard(self.subset(torch.arange(rank, len(self), world, device="cpu")).data)
+            return self
+        return self.subset(torch.arange(rank, len(self), world, device="cpu"))
+
+    @property
+    def shard(self) -> datasets.Data:
+        """`own_part` as a data argument."""
+        part = self.own_part
+        return self.data if part is self else datasets.Shard(part.data)
 
     def first_batch(self) -> tuple[Inputs, Tensor]:
         """Up to 64 examples from all over the data."""
@@ -79,7 +108,13 @@ class Examples(ABC):
     def _random_batches(self, batch_size: int) -> tuple[Tensor, ...]:
         # Batches of one size need one recording or compilation. The few rows left over differ in each epoch.
         number = self.num_batches(batch_size)
-        return torch.randperm(len(self), device="cpu").split(min(len(self) // number, batch_size))[:number]
+        return self.epoch_order().split(min(len(self) // number, batch_size))[:number]
+
+    def _taking(self, chosen: Tensor, **changes: Any) -> Self:
+        """A copy with the targets, weights and groups of the `chosen` rows."""
+        columns = {"targets": self.targets, "weights": self.weights, "groups": self.groups}
+        taken = {name: values[chosen] for name, values in columns.items() if values is not None}
+        return replace(self, **taken | changes)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -100,7 +135,7 @@ class Tensors(Examples):
         return (self.x, self.targets) if self.rows is None else _InOrder(self)
 
     def subset(self, rows: Tensor) -> Self:
-        return replace(self, rows=rows if self.rows is None else self.rows[rows], targets=self.targets[rows])
+        return self._taking(rows, rows=rows if self.rows is None else self.rows[rows])
 
     def to(self, like: Tensor) -> Self:
         tensors = inputs.tensors(self.x)
@@ -148,7 +183,7 @@ class Rows(Examples):
         return self._loader(self.rows.split(self.batch_size or 64))
 
     def subset(self, rows: Tensor) -> Self:
-        return replace(self, rows=self.rows[rows], targets=self.targets[rows])
+        return self._taking(rows, rows=self.rows[rows])
 
     def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
         return datasets.Batches(self._loader(self.rows[batch] for batch in batches))
@@ -176,7 +211,7 @@ class Stream(Examples):
 
     def sample(self, rows: Tensor) -> Self:
         chosen = torch.zeros(len(self), dtype=torch.bool, device="cpu").index_fill_(0, rows, True)
-        return replace(self, targets=self.targets[rows], batches=datasets.Batches(_Sieve(self.batches, chosen)))
+        return self._taking(rows, batches=datasets.Batches(_Sieve(self.batches, chosen)))
 
     def num_batches(self, batch_size: int) -> int:
         return self.length
@@ -228,6 +263,64 @@ def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size
         raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
     targets, shape, sizes = _scan(batches)
     return Stream(targets, sizes[0], batches, len(sizes), shape=shape)
+
+
+def annotate(data: Examples, groups: Any, sample_weight: Any) -> Examples:
+    """The examples with the user's groups and weights. Those of weight 0 are left out."""
+    if groups is None and sample_weight is None:
+        return data
+    if isinstance(data, Stream):
+        raise ValueError(
+            "groups= and sample_weight= need rows in a fixed order, and these data have their own sampler or order: "
+            "pass arrays or a Dataset."
+        )
+    if groups is not None:
+        data = replace(data, groups=_number_groups(_one_a_row("groups", groups, len(data))))
+    if sample_weight is None:
+        return data
+    weights = _read_weights(_one_a_row("sample_weight", sample_weight, len(data)))
+    if not weights.all():
+        data, weights = data.subset(weights.nonzero().squeeze(1)), weights[weights > 0]
+    return data if (weights == 1).all() else replace(data, weights=weights / weights.mean())
+
+
+def _one_a_row(name: str, values: Any, size: int) -> list[Any]:
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(listed, str) or not isinstance(listed, Sequence):
+        raise TypeError(f"{name} must be a list or a 1-D array with a value for each row, got {values!r:.50}.")
+    if len(listed) != size:
+        raise ValueError(f"{name} must have a value for each of the {size:,} rows, got {len(listed):,}.")
+    return [value.tolist() if isinstance(value, Tensor) else value for value in listed]
+
+
+def _number_groups(ids: list[Any]) -> Tensor:
+    import pandas as pd
+
+    try:
+        codes = torch.from_numpy(pd.Series(ids, dtype=object).factorize()[0])
+    except TypeError as error:
+        raise TypeError("groups must have one id a row, such as a number, a string or a tuple of them.") from error
+    if (codes < 0).any():
+        raise ValueError(f"groups has no id in row {int(codes.argmin())}: give each such row an id of its own.")
+    return codes
+
+
+def _read_weights(values: list[Any]) -> Tensor:
+    """The weights as shares of the largest."""
+    for row, value in enumerate(values):
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+            raise ValueError(f"sample_weight must be finite numbers from 0 up, got {value!r:.50} in row {row}.")
+    weights = torch.tensor(values, dtype=torch.float64, device="cpu")
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero: give some rows a positive weight.")
+    return (weights / weights.max()).float()
+
+
+def _resample(weights: Tensor, offset: float) -> Tensor:
+    """Systematic resampling: N rows, of which each comes its expected number of times, rounded up or down."""
+    size, ends = len(weights), weights.double().cumsum(0)
+    points = (torch.arange(size, dtype=ends.dtype, device="cpu") + offset) * ends[-1] / size
+    return torch.searchsorted(ends, points, right=True).clamp_max(size - 1)
 
 
 def _scan(batches: datasets.Batches) -> tuple[Tensor, inputs.Shape | None, list[int]]:

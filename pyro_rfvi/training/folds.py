@@ -1,32 +1,97 @@
 """A held-out fold for each member of an ensemble, so that every row serves both to train and to calibrate."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..data import Batches
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
-from .splits import MAX_VALIDATION, Splits
+from . import repeats
+from .examples import Examples
+from .splits import MAX_VALIDATION, Splits, block_strata, stratify
 from .trainer import Trainer
 
 MIN_FOLDS = 5
 
 
 def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
-    """A fresh `run` that has no validation data, with the member's fold held out. All folds are of one size."""
+    """A fresh `run` that has no validation data, with the member's fold held out.
+
+    If the run's rows are ordered, that is the last fold for every member.
+    """
     data, bnn = run.splits.train, run.whole
     count = max(MIN_FOLDS, members, len(data) * members // MAX_VALIDATION)
     if len(data) < 2 * count:
         raise ValueError(f"{count} folds need at least {2 * count} rows, got {len(data)}: use fewer members.")
-    groups = bnn.likelihood.grouping(lambda: data.targets, bins=10)(data.targets)
-    shuffled = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed), device="cpu")
-    dealt = shuffled[groups[shuffled].argsort(stable=True)][member::count][: len(data) // count]
-    is_held = torch.isin(shuffled, dealt)
-    kept, held = (data.subset(shuffled[rows].sort().values) for rows in (~is_held, is_held))
-    bnn.num_data = len(kept)
-    return Trainer(bnn, run.recipe, run.settings, Splits.of(kept, held, bnn.likelihood, seed), run.seed, run.augment)
+    if bnn.recipe["ordered"]:
+        splits = Splits.of(data, min(1 / MIN_FOLDS, MAX_VALIDATION / len(data)), bnn.likelihood, seed, ordered=True)
+    else:
+        generator = torch.Generator().manual_seed(seed)
+        kept, held = fold(stratify(data, bnn.likelihood), repeats.blocks(data), member, count, generator)
+        splits = replace(Splits.of(data.subset(kept), 0, bnn.likelihood, seed), validation=data.subset(held))
+    bnn.num_data = len(splits.train)
+    return Trainer(bnn, run.recipe, run.settings, splits, run.seed, run.augment)
+
+
+def fold(strata: Tensor, blocks: Tensor, number: int, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The rows outside and inside one of `count` stratified folds of whole blocks.
+
+    Folds that are nearly of one size are made exactly so, which lets their members train together.
+    """
+    sizes = blocks.bincount()
+    if len(sizes) < 2:
+        raise ValueError("All the rows are of one group, so none can be held out: pass finer groups=, or none.")
+    count = min(count, len(sizes))
+    order = torch.randperm(len(sizes), generator=generator, device="cpu")
+    for key in (-sizes, block_strata(blocks, strata)):
+        order = order[key[order].argsort(stable=True)]
+    place = order.argsort()[blocks]
+    folds = _deal(sizes[order], count)[place]
+    loads, is_inside = folds.bincount(), folds == number % count
+    dealt = place.argsort(stable=True)
+    kept, held = dealt[~is_inside[dealt]], dealt[is_inside[dealt]]
+    smallest, largest = int(loads.min()), int(loads.max())
+    if len(sizes) == len(blocks):  # a row that is left over has no twin, and so can be trained on
+        kept, held = torch.cat([kept, held[smallest:]]), held[:smallest]
+    elif largest - smallest <= max(smallest // 10, int(sizes.min())) and 2 * smallest > largest:
+        kept = kept[torch.randperm(len(kept), generator=generator, device="cpu")[: len(blocks) - largest]]
+        held = held[torch.randperm(len(held), generator=generator, device="cpu")[:smallest]]
+    return kept.sort().values, held.sort().values
+
+
+def _deal(sizes: Tensor, count: int) -> Tensor:
+    """The fold of each block, when each in turn goes to the fold with the fewest rows."""
+    loads, folds = [(0, number) for number in range(count)], []
+    for size in sizes.tolist():
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + size, number))
+        folds.append(number)
+    return torch.tensor(folds, device="cpu")
+
+
+def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits]) -> None:
+    """Calibrate on the rows that the members held out, and note their NLL in the recipe."""
+    if ensemble.recipe["ordered"]:
+        splits = splits[:1]
+        raw, y = ensemble.read(splits[0].check_held_out().shard)
+    else:
+        raw, y = out_of_fold(ensemble, splits)
+    weights = _weights_as_read([split.check_held_out() for split in splits])
+    scores = raw.rescaled(*ensemble.calibrate_on(raw, y, weights=weights).calibration.factors()).log_prob(y).cpu()
+    ensemble.recipe = ensemble.recipe | {"held_out_nll": -float(np.average(scores.double(), weights=weights))}
+
+
+def _weights_as_read(held_out: Sequence[Examples]) -> Tensor | None:
+    """The weights in the order in which `read` gathers the processes' shards."""
+    parts = [
+        part for rows in held_out for part in Batches(rows.shard).gather(rows.own_part.weights) if part is not None
+    ]
+    return torch.cat(parts) if parts else None
 
 
 def out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Prediction, Tensor]:

@@ -29,6 +29,9 @@ def prepare(
     method: str | Recipe = "auto",
     epochs: int | None = None,
     validation: Data | float | None = None,
+    groups: Any = None,
+    ordered: bool = False,
+    sample_weight: Any = None,
     likelihood: Likelihood | None = None,
     class_weight: Literal["balanced"] | Sequence[float] | Tensor | None = None,
     batch_size: int | None = None,
@@ -51,6 +54,10 @@ def prepare(
     :param method: "auto", a key of `recipes.RECIPES`, or a `Recipe`.
     :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
     :param validation: held-out data, or the share to split off by class. By default 10%, and at most 5,000 rows.
+        Identical inputs stay on one side of the split.
+    :param groups: an id for each row, such as a patient's. A group stays on one side of the split too.
+    :param ordered: hold out the last rows, as suits data in order of time.
+    :param sample_weight: how much each row counts, in training and in calibration. Only the ratios matter.
     :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
     :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
     :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights.
@@ -79,6 +86,7 @@ def prepare(
                 "to train that further, run SVI on its model and guide."
             )
         data, names = examples.read(train, preprocessing, batch_size), class_names(train)
+        data = examples.annotate(data, groups, sample_weight)
         if not all(
             torch.equal(data.targets.nan_to_num(), other.nan_to_num()) for other in distributed.gather(data.targets)
         ):
@@ -89,7 +97,7 @@ def prepare(
             scaling.check_normalized(x, timm_name)
             linear = nn.Linear(linear.in_features, task.outputs_needed(data.targets, names, likelihood))
         check_limit(linear.in_features, MAX_FEATURES, "inputs to the last layer", "pool them, or add a narrower layer")
-        likelihood = task.choose_likelihood(likelihood, class_weight, data.targets, linear.out_features)
+        likelihood = task.choose_likelihood(likelihood, class_weight, data, linear.out_features)
         recipe = resolve(method, likelihood)
         if recipe.name == "tfvi-gp" and not (isinstance(x, Tensor) and x.is_floating_point()):
             raise ValueError(
@@ -98,8 +106,12 @@ def prepare(
         if isinstance(validation, int | float | np.number):
             validation = float(validation)
         elif validation is not None:
+            if ordered or groups is not None:
+                raise ValueError("groups= and ordered= say how to split the data: drop them, or the validation data.")
             validation = _read_validation(validation, preprocessing, column_names(train), names)
-        splits = Splits.of(data, validation, likelihood, seed)
+        if not isinstance(ordered, bool | np.bool_):
+            raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
+        splits = Splits.of(data, validation, likelihood, seed, ordered)
 
         size = len(splits.train)
         bnn = BNN.from_parts(
@@ -109,7 +121,7 @@ def prepare(
         bnn.to(hardware.choose_device(device, linear.weight, data.targets))
         distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
         h = bnn.features(x)
-        fits = start.adopt_targets(bnn, splits.train.targets, h, y)
+        fits = start.adopt_targets(bnn, splits.train.weighted_targets, h, y)
         pretrained = fits or timm_name is not None or start.looks_pretrained(bnn.backbone)
         if freeze_backbone:
             bnn.backbone.requires_grad_(False)
@@ -125,6 +137,7 @@ def prepare(
         bnn.recipe = {
             "timm_name": timm_name,
             "pretrained": pretrained,
+            "ordered": bool(ordered),
             "precision": precision,
             "freeze_backbone": freeze_backbone,
             "input_shape": _input_shape(data, splits.validation),

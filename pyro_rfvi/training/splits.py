@@ -1,43 +1,57 @@
 """Dividing the data so that every class, or every bin of a regression's targets, has its share."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..likelihoods import Likelihood
+from ..likelihoods import Categorical, Likelihood
 from ..models import Predictor
-from .examples import Examples
+from . import repeats
+from .examples import Examples, Stream
 
 MAX_VALIDATION = 5000
 
 
 @dataclass(frozen=True)
 class Splits:
-    """The data of a run. `sample_rows` are rows of `train` that cover the classes, for snapshots and for novelty."""
+    """The data of a run. `sample_rows` are rows of `train` that cover the classes, for snapshots and for novelty.
+
+    :param objection: why `validation` must not be calibrated on, if so.
+    """
 
     train: Examples
     validation: Examples | None
     sample_rows: Tensor
+    objection: str | None = field(default=None, kw_only=True)
 
     @classmethod
-    def of(cls, data: Examples, validation: Examples | float | None, likelihood: Likelihood, seed: int) -> "Splits":
+    def of(
+        cls,
+        data: Examples,
+        validation: Examples | float | None,
+        likelihood: Likelihood,
+        seed: int,
+        ordered: bool = False,
+    ) -> "Splits":
+        """Hold out the given share of `data`, or its last rows if `ordered`, or else the given examples."""
         generator = torch.Generator().manual_seed(seed)
-        groups = likelihood.grouping(lambda: data.targets, bins=10)(data.targets)
-        held_out = None
+        strata = stratify(data, likelihood)
+        held_out, objection = None, None
         if isinstance(validation, Examples):
             likelihood.check(validation.targets)
-            held_out = validation
+            held_out, objection = _without_copies(validation, data)
         elif validation is not None and not 0 <= validation < 1:
             raise ValueError(f"validation must be data, or a share from 0 up to below 1, got {validation}.")
         elif validation != 0:
             size = min(len(data) // 10, MAX_VALIDATION) if validation is None else round(validation * len(data))
-            kept, held = stratified_split(groups, max(size, 2), generator)
-            data, held_out, groups = data.subset(kept), data.subset(held) if len(held) else None, groups[kept]
+            kept, held = _split(data, strata, max(size, 2), likelihood, ordered, generator)
+            data, held_out, strata = data.subset(kept), data.subset(held) if len(held) else None, strata[kept]
         size = min(max(len(data) // 8, 1024), 4096)
-        return cls(data, held_out, covering_sample(groups, size, generator))
+        return cls(data, held_out, covering_sample(strata, size, generator), objection=objection)
 
     @cached_property
     def sample(self) -> Examples:
@@ -45,38 +59,110 @@ class Splits:
 
     def map(self, function: Callable[[Examples], Examples]) -> "Splits":
         validation = None if self.validation is None else function(self.validation)
-        return Splits(function(self.train), validation, self.sample_rows)
+        return Splits(function(self.train), validation, self.sample_rows, objection=self.objection)
 
     def check_held_out(self) -> Examples:
+        if self.objection is not None:
+            raise ValueError(self.objection)
         if self.validation is None or len(self.validation) < 2:
             raise ValueError(
-                "Calibration needs at least 2 held-out examples: pass more data, validation=, or calibrate=False."
+                "Calibration needs at least 2 held-out examples, apart from the training rows' groups and copies: "
+                "pass more data, validation=, or calibrate=False."
             )
         return self.validation
 
     def calibrate(self, model: Predictor) -> None:
-        model.calibrate(self.check_held_out().shard, familiar=self.sample.shard)
+        held_out = self.check_held_out()
+        model.calibrate(held_out.shard, familiar=self.sample.shard, sample_weight=held_out.own_part.weights)
 
 
-def stratified_split(groups: Tensor, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The rows to train on, and `size` rows to hold out. Every group keeps at least one row for training."""
-    rank, group_size = _random_ranks(groups, generator)
-    offset = torch.rand(int(groups.max()) + 1, generator=generator, device="cpu")[groups]
-    is_last = rank == group_size - 1
-    order = torch.where(is_last, torch.inf, (rank + offset) / group_size).argsort(stable=True)
-    size = min(size, int((~is_last).sum()))
-    return order[size:].sort().values, order[:size].sort().values
+def stratify(data: Examples, likelihood: Likelihood) -> Tensor:
+    """Each row's class, or the bin of its targets."""
+    return likelihood.grouping(lambda: data.targets, bins=10)(data.targets)
 
 
-def covering_sample(groups: Tensor, size: int, generator: torch.Generator, at_least: int = 8) -> Tensor:
-    """About `size` rows in the groups' proportions, and `at_least` from each group that has them."""
-    rank, group_size = _random_ranks(groups, generator)
-    return (rank < (group_size * size / len(groups)).clamp_min(at_least)).nonzero().squeeze(1)
+def stratified_split(
+    strata: Tensor, size: int, generator: torch.Generator, blocks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The rows to train on, and whole blocks of about `size` rows to hold out. Every stratum keeps a training row."""
+    blocks = torch.arange(len(strata), device="cpu") if blocks is None else blocks
+    sizes, own = blocks.bincount(), block_strata(blocks, strata)
+    before, total = _random_ranks(own, generator, sizes)
+    offset = torch.rand(int(strata.max()) + 1, generator=generator, device="cpu")[own]
+    order = ((before + offset * sizes) / total).argsort(stable=True)
+    last_of_each = _largest(order.argsort()[blocks], strata)[strata.unique()]
+    order = order[~torch.isin(order, order[last_of_each])]
+    if len(order):  # one outsize block must not be most of what is held out
+        order = order[sizes[order] <= sizes[order].median().clamp_min(size // 2)]
+    return _hold_out(order, size, blocks)
 
 
-def _random_ranks(groups: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Each row's place in a random order of its group, and the size of that group."""
-    shuffled = torch.randperm(len(groups), generator=generator, device="cpu")
-    order = shuffled[groups[shuffled].argsort(stable=True)]
-    counts = groups.bincount()
-    return order.argsort() - (counts.cumsum(0) - counts)[groups], counts[groups]
+def ordered_split(size: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows to train on, and about `size` rows to hold out: those of the blocks that end last."""
+    ends = _largest(torch.arange(len(blocks), device="cpu"), blocks)
+    return _hold_out(ends.argsort(descending=True)[:-1], size, blocks)
+
+
+def block_strata(blocks: Tensor, strata: Tensor) -> Tensor:
+    """Each block's stratum: the rarest among its rows'."""
+    by_rarity = strata.bincount().argsort(descending=True, stable=True)
+    return by_rarity[_largest(by_rarity.argsort()[strata], blocks)]
+
+
+def covering_sample(strata: Tensor, size: int, generator: torch.Generator, at_least: int = 8) -> Tensor:
+    """About `size` rows in the strata's proportions, and `at_least` from each stratum that has them."""
+    rank, total = _random_ranks(strata, generator, torch.ones_like(strata))
+    return (rank < (total * size / len(strata)).clamp_min(at_least)).nonzero().squeeze(1)
+
+
+def _without_copies(held_out: Examples, train: Examples) -> tuple[Examples, str | None]:
+    """The user's validation data less the rows that repeat training inputs, or as they are, with an objection."""
+    is_copy = repeats.are_copies(held_out, train)
+    if not is_copy.any():
+        return held_out, None
+    if isinstance(held_out, Stream) or (~is_copy).sum() < 2:
+        return held_out, (
+            f"{int(is_copy.sum()):,} of the {len(is_copy):,} validation rows repeat training inputs, which would make "
+            "the model overconfident: pass other rows as validation=, or leave it out to split the training data."
+        )
+    return held_out.subset((~is_copy).nonzero().squeeze(1)), None
+
+
+def _split(
+    data: Examples, strata: Tensor, size: int, likelihood: Likelihood, ordered: bool, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    blocks = repeats.blocks(data)
+    if ordered:
+        kept, held = ordered_split(size, blocks)
+        if isinstance(likelihood, Categorical) and (late := set(strata[held].tolist()) - set(strata[kept].tolist())):
+            warnings.warn(
+                f"Classes {sorted(late)} occur only in the last rows, which ordered=True holds out, so they will not "
+                "be learned. Are the rows in order of time?",
+                stacklevel=2,
+            )
+        return kept, held
+    kept, held = stratified_split(strata, size, generator, blocks)
+    if len(held) or isinstance(likelihood, Categorical):
+        return kept, held
+    return stratified_split(torch.zeros_like(strata), size, generator, blocks)  # unlike a class, a bin can be spared
+
+
+def _hold_out(order: Tensor, size: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The other rows, and those of the first blocks in `order` that make up `size` rows."""
+    sizes = blocks.bincount()[order]
+    is_held = torch.isin(blocks, order[sizes.cumsum(0) - sizes < size])
+    return (~is_held).nonzero().squeeze(1), is_held.nonzero().squeeze(1)
+
+
+def _largest(values: Tensor, kinds: Tensor) -> Tensor:
+    """The largest value of each kind."""
+    return values.new_zeros(int(kinds.max()) + 1).scatter_reduce_(0, kinds, values, "amax")
+
+
+def _random_ranks(strata: Tensor, generator: torch.Generator, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """For blocks of these sizes: the rows before each in a random order of its stratum, and that stratum's rows."""
+    shuffled = torch.randperm(len(strata), generator=generator, device="cpu")
+    order = shuffled[strata[shuffled].argsort(stable=True)]
+    totals = strata.repeat_interleave(sizes).bincount()
+    before = sizes[order].cumsum(0)[order.argsort()] - sizes
+    return before - (totals.cumsum(0) - totals)[strata], totals[strata]

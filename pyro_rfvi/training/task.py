@@ -9,6 +9,7 @@ from torch import Tensor
 from ..likelihoods import Categorical, Gaussian, Likelihood, Poisson
 from ..limits import MAX_COUNT, MAX_OUTPUTS, MAX_SPREAD, check_limit
 from ..targets import as_columns, check_labels
+from .examples import Examples
 
 
 def outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | None) -> int:
@@ -33,8 +34,9 @@ def outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | 
     return max(size, len(names or ()), 2)
 
 
-def choose_likelihood(given: Likelihood | None, class_weight: Any, y: Tensor, num_outputs: int) -> Likelihood:
-    """A copy of the `given` likelihood, or the one that the targets y imply, once they are checked against it."""
+def choose_likelihood(given: Likelihood | None, class_weight: Any, data: Examples, num_outputs: int) -> Likelihood:
+    """A copy of the `given` likelihood, or the one that the targets imply, once they are checked against it."""
+    y = data.targets
     if given is not None and not isinstance(given, Likelihood):
         raise TypeError(f"likelihood must be an instance such as likelihoods.Poisson(), got {given!r}.")
     likelihood = _infer_likelihood(y, num_outputs) if given is None else copy.deepcopy(given)
@@ -45,7 +47,7 @@ def choose_likelihood(given: Likelihood | None, class_weight: Any, y: Tensor, nu
     if not isinstance(likelihood, Categorical):
         raise ValueError(f"class_weight needs class labels, and the likelihood is {type(likelihood).__name__}.")
     if isinstance(class_weight, str) and class_weight == "balanced":
-        class_weight = _balanced_weights(y, likelihood.num_outputs)
+        class_weight = _balanced_weights(y, data.weights, likelihood.num_outputs)
     return Categorical(likelihood.num_outputs, class_weight)
 
 
@@ -97,7 +99,7 @@ def _check_learnable(likelihood: Likelihood, y: Tensor) -> None:
             )
 
 
-def _balanced_weights(y: Tensor, num_classes: int) -> Tensor:
+def _balanced_weights(y: Tensor, weights: Tensor | None, num_classes: int) -> Tensor:
     """Class weights that make all classes count alike, and average 1 over the examples."""
-    counts = y.reshape(-1).long().bincount(minlength=num_classes)
-    return len(y) / (counts.count_nonzero() * counts.clamp_min(1))
+    totals = y.reshape(-1).long().bincount(weights, minlength=num_classes)
+    return totals.sum() / (totals.count_nonzero() * totals.where(totals > 0, 1))
