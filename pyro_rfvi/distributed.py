@@ -13,11 +13,11 @@ Item = TypeVar("Item")
 
 
 def join() -> None:
-    """Join the group that `torchrun` describes, unless the script has done so already."""
+    """Join the group that `torchrun` describes, and take this rank's GPU, unless the script has done so already."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    if world_size() > 1 and torch.cuda.is_available() and torch.cuda.current_device() == 0:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank())) % torch.cuda.device_count())
 
 
 def world_size() -> int:
