@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
+from .precision import moved_to
 from .prototypes import rows_of
 
 
@@ -20,10 +21,11 @@ def joint_normal(mean: Tensor, covariance: Tensor, jitter: float) -> dist.Multiv
     """N(mean, covariance + jitter·I) for a mean (Q, M) and a covariance (M, M) or (Q, M, M).
 
     The covariance should be float64: it is singular for repeated points, and for more points than features.
+    So it may be on the CPU, while the result has the device and dtype of `mean`.
     """
     identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
-    factor = torch.linalg.cholesky(covariance + jitter * identity)
-    return dist.MultivariateNormal(mean, scale_tril=factor.to(mean.dtype), validate_args=False)
+    factor = moved_to(torch.linalg.cholesky(covariance + jitter * identity).to(mean.dtype), mean.device)
+    return dist.MultivariateNormal(mean, scale_tril=factor, validate_args=False)
 
 
 class TrajectoryNormal(dist.Independent):

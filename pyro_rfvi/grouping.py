@@ -17,7 +17,7 @@ class Grouping:
     @classmethod
     def of_values(cls, y: Tensor, bins: int) -> "Grouping":
         """Equal bins over the range of y (N, 1), or seeded k-means on the standardised columns of y (N, D)."""
-        y = y.to("cpu", torch.float64)
+        y = y.cpu().double()
         if y.shape[1] == 1:
             midpoints = (torch.arange(bins, dtype=y.dtype, device="cpu") + 0.5) / bins
             return cls(bins, y.min() + (y.max() - y.min()) * midpoints.unsqueeze(1))
@@ -33,6 +33,6 @@ class Grouping:
     def __call__(self, y: Tensor) -> Tensor:
         """The group of each target, as (N,) integers on the CPU."""
         if self.centres is None:
-            return y.to("cpu", torch.int64).reshape(-1)
-        points = y.to("cpu", torch.float64).reshape(len(y), -1) / self.unit
+            return y.cpu().long().reshape(-1)
+        points = y.cpu().double().reshape(len(y), -1) / self.unit
         return torch.cdist(points, self.centres, compute_mode="donot_use_mm_for_euclid_dist").argmin(-1)

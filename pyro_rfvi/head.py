@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .distributions import CorrelatedNormal, diagonal_normal, joint_normal
+from .precision import in_float64
 
 
 def with_bias(h: Tensor) -> Tensor:
@@ -90,7 +91,7 @@ class Head:
         mean = self.mean(h).mT.to(dtype)
         if self.scale is None:
             return dist.Delta(mean, event_dim=1, validate_args=False)
-        basis, variance = self._unmixed(h).double(), self.scale.double().square()
+        basis, variance = in_float64(self._unmixed(h)), in_float64(self.scale).square()
         if len(basis) < len(variance):  # the smaller intermediate: M x M x H for many outputs, or else Q x M x H
             covariance = (variance @ (basis.unsqueeze(1) * basis).flatten(0, 1).T).unflatten(1, (len(h), len(h)))
         else:

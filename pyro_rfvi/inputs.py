@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .limits import MAX_INPUT
+from .precision import in_float64
 
 Inputs: TypeAlias = Tensor | Mapping[str, Tensor]
 Shape: TypeAlias = list[int | None]
@@ -71,7 +72,8 @@ def check_values(x: Inputs, first_row: int | None = None) -> None:
     for tensor in tensors(x):
         if not tensor.is_floating_point() or torch.linalg.vector_norm(tensor).item() <= MAX_INPUT:
             continue
-        wrong = ~(tensor.double().abs() <= MAX_INPUT)
+        tensor = in_float64(tensor)
+        wrong = ~(tensor.abs() <= MAX_INPUT)
         if wrong.any():
             row = int(wrong.nonzero()[0, 0])
             place = f"row {row} of a batch" if first_row is None else f"row {first_row + row}"

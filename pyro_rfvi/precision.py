@@ -16,11 +16,14 @@ def in_float64(values: Tensor) -> Tensor:
     return (values if has_float64(values.device) else values.cpu()).double()
 
 
-def needs_float64(values: Tensor) -> bool:
-    """Whether float32 would round away a column's differences, as in 1e9 ± 100, or could not hold its variance."""
-    std, mean = torch.std_mean(values.cpu().double(), 0, correction=0)
-    unit = torch.where(std > 0, std, torch.where(mean != 0, mean.abs(), 1.0))
-    return bool(((mean.abs() > 1e5 * unit) | (unit.log10().abs() > 8)).any())
+def moved_to(values: Tensor, device: torch.device) -> Tensor:
+    """The values on `device`, with float64 narrowed to float32 if that device has none. Gradients flow back."""
+    return (values.float() if values.dtype == torch.float64 and not has_float64(device) else values).to(device)
+
+
+def converted(fn: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """An empty tensor with the device and dtype that a module's `_apply(fn)` would give a float32 one beside `like`."""
+    return fn(like.new_empty(0, dtype=torch.float32))
 
 
 class FullPrecision(nn.Module):
@@ -33,7 +36,7 @@ class FullPrecision(nn.Module):
         def convert(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return fn(tensor)
-            target = fn(tensor.new_empty(0, dtype=torch.float32))
+            target = converted(fn, tensor)
             tensor = tensor if has_float64(target.device) else tensor.float()
             return tensor.to(target.device) if target.dtype.itemsize < 4 else fn(tensor)
 

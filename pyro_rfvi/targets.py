@@ -1,4 +1,4 @@
-"""Checks on the shapes and values of targets."""
+"""The shapes, sizes and valid values of targets."""
 
 import math
 from typing import Any
@@ -18,6 +18,20 @@ def as_columns(y: Any, width: int, length: int | None = None) -> Tensor:
         expected = f"({rows},) or ({rows}, 1)" if width == 1 else f"({rows}, {width})"
         raise ValueError(f"Expected targets of shape {expected}, got {tuple(y.shape)}.")
     return columns
+
+
+def units_of(y: Tensor) -> tuple[Tensor, Tensor]:
+    """The shift and the unit that standardise each column of y, in float64 on the CPU."""
+    std, mean = torch.std_mean(y.cpu().double(), 0, correction=0)
+    return mean, torch.where(std > 0, std, torch.where(mean != 0, mean.abs(), 1.0))
+
+
+def needs_float64(shift: Tensor, unit: Tensor, max_offset: float = 1e5) -> bool:
+    """Whether float32 would round away the differences between targets such as 1e9 ± 100, or lose their variance.
+
+    :param max_offset: how many units the targets may lie from 0. At the default, float32 rounds by 0.6% of one.
+    """
+    return bool(((shift.abs() > max_offset * unit) | (unit.log10().abs() > 8)).any())
 
 
 def check_finite(y: Tensor) -> None:

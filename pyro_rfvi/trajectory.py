@@ -55,7 +55,7 @@ class Trajectory:
         batches = self.bnn.batches(data)
         grouping = self.grouping or self.bnn.likelihood.grouping(batches.targets, self.bins)
         counts, means, variance = self._feature_moments(batches, grouping)
-        weight = self.bnn.posterior.loc[: self.bnn.likelihood.num_functions].to("cpu", torch.float64)
+        weight = self.bnn.posterior.loc[: self.bnn.likelihood.num_functions].cpu().double()
         if not (variance.isfinite().all() and weight.isfinite().all()):
             raise ValueError(
                 "The features or weights are not finite: check the inputs for NaN, or lower the learning rate."
@@ -86,7 +86,7 @@ class Trajectory:
         squares, origin = sums.new_zeros(sums.shape[1]), None
         for x, y in batches:
             self.bnn.likelihood.check(y)
-            h, groups = self.bnn.features(x).to("cpu", torch.float64), grouping(y)
+            h, groups = self.bnn.features(x).cpu().double(), grouping(y)
             origin = batches.gather(h.mean(0))[0] if origin is None else origin  # keeps the squares from cancelling
             h = h - origin
             counts += groups.bincount(minlength=grouping.size)

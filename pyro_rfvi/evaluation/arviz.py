@@ -135,11 +135,9 @@ def _assemble(bnn: BNN, kept: list[int], observed: Tensor, posterior: Draws, pri
 
     def as_targets(values: Tensor) -> Tensor:
         """ArviZ tells discrete data by their dtype."""
-        return (
-            values.double().clamp_max(2.0**62).long()
-            if support.is_discrete
-            else values.to(posterior.y.dtype, copy=True)
-        )
+        if support.is_discrete:
+            return values.cpu().double().clamp_max(2.0**62).long()
+        return values.cpu().to(posterior.y.dtype, copy=True)
 
     groups = {
         "posterior": {"psi": drawn(psi, "output", "feature"), "f": drawn(posterior.f, "obs", "output")},

@@ -1,12 +1,14 @@
 import math
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeAlias
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from ..precision import converted, has_float64, moved_to
 from ..predictions import RealPrediction
-from ..targets import as_columns, check_reachable
+from ..targets import as_columns, check_reachable, needs_float64, units_of
 from .base import Likelihood
 
 Noise: TypeAlias = float | Literal["learned", "input"]
@@ -57,14 +59,8 @@ class Gaussian(Likelihood):
     def standardize(self, y: Tensor) -> None:
         """Let the network work in units where the targets y have mean 0 and standard deviation 1."""
         self.check(y)
-        y = as_columns(y, self.width).to("cpu", torch.float64)
-        std, mean = torch.std_mean(y, 0, correction=0)
-        unit = torch.where(std > 0, std, torch.where(mean != 0, mean.abs(), 1.0))
-        # float32 would round away most of the differences between targets such as 1e9 ± 100, and the variances of
-        # very large or small ones would leave its range.
-        extreme = (mean.abs() > 1e3 * unit) | (unit.log10().abs() > 8)
-        dtype = torch.float64 if extreme.any() else self.shift.dtype
-        self.shift, self.unit = mean.to(self.shift.device, dtype), unit.to(self.shift.device, dtype)
+        shift, unit = units_of(as_columns(y, self.width))
+        self._set_units(shift, unit, torch.float64 if needs_float64(shift, unit, max_offset=1e3) else self.shift.dtype)
 
     def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
         loc, noise = self.in_user_units(f), self._noise(f[..., self.width :]) * scale
@@ -90,10 +86,26 @@ class Gaussian(Likelihood):
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:
         return super().misfit(f, y) - self.unit.log().sum()
 
+    def _set_units(self, shift: Tensor, unit: Tensor, dtype: torch.dtype) -> None:
+        _check_device(self.shift.device, shift, unit)
+        self.shift, self.unit = (moved_to(value.to(dtype), self.shift.device) for value in (shift, unit))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        shift, unit = self.shift, self.unit
+        if shift.dtype != torch.float64 or shift.is_meta or not needs_float64(shift, unit):
+            return super()._apply(fn, recurse)
+        _check_device(converted(fn, shift).device, shift, unit)
+        super()._apply(fn, recurse)
+        self._set_units(shift, unit, torch.float64)  # even after `.float()`
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "shift" in state_dict:  # keep the precision that `standardize` chose
-            dtype = torch.promote_types(self.shift.dtype, state_dict[prefix + "shift"].dtype)
-            self.shift, self.unit = self.shift.to(dtype), self.unit.to(dtype)
+        if {prefix + "shift", prefix + "unit"} <= state_dict.keys():  # keep the precision that `standardize` chose
+            shift, unit = state_dict[prefix + "shift"], state_dict[prefix + "unit"]
+            _check_device(self.shift.device, shift, unit)
+            if has_float64(self.shift.device):
+                dtype = torch.promote_types(self.shift.dtype, shift.dtype)
+                self.shift, self.unit = self.shift.to(dtype), self.unit.to(dtype)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _noise(self, noise_outputs: Tensor) -> Tensor:
@@ -130,3 +142,8 @@ class StudentT(Gaussian):
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.StudentT(loc.new_full((), self.df), loc, scale)
+
+
+def _check_device(device: torch.device, shift: Tensor, unit: Tensor) -> None:
+    if not has_float64(device) and needs_float64(shift, unit):
+        raise ValueError(f"The model's targets need float64, which {device.type} lacks: keep the model on the CPU.")

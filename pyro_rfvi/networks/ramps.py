@@ -3,10 +3,12 @@
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ..precision import FullPrecision
 
 
-class Ramps(nn.Module):
+class Ramps(FullPrecision):
     """Appends a piecewise linear encoding of the columns (Gorishniy et al., 2022): from (B, D) to (B, D + `size`).
 
     Each ramp rises linearly between two neighbouring quantiles of one column, and is flat elsewhere.
@@ -29,7 +31,7 @@ class Ramps(nn.Module):
     @classmethod
     def fit(cls, x: Tensor, bins: int = 8, dropout: float = 0.1) -> Self:
         """Up to `bins` ramps for each column of x (N, D). One with fewer than three values needs none."""
-        ranks = torch.linspace(0, len(x) - 1, bins + 1, dtype=torch.float64, device=x.device).round().long()
+        ranks = torch.linspace(0, len(x) - 1, bins + 1, dtype=torch.float64, device="cpu").round().long()
         edges = x.sort(0).values[ranks].T
         rises = edges.diff() > 1e-30
         column, place = (rises & (rises.sum(1, keepdim=True) > 1)).nonzero(as_tuple=True)
@@ -39,7 +41,7 @@ class Ramps(nn.Module):
         return ramps
 
     def forward(self, x: Tensor) -> Tensor:
-        ramps = self._heights(x) - self.mean
+        ramps = (self._heights(x) - self.mean).to(x.dtype)
         if self.training and self.dropout:  # twice as fast as `dropout` on a CPU
             ramps = ramps * torch.rand_like(ramps).ge_(self.dropout).div_(1 - self.dropout)
         return torch.cat([x, ramps], -1)

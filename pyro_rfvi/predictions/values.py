@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..precision import in_float64
 from ..targets import as_columns, check_counts, check_finite
 from .base import Prediction, check_probability
 
@@ -86,9 +87,10 @@ class ValuePrediction(Prediction):
         check_finite(y)
         return y.to(self.loc)
 
-    def _grid(self, low: float, high: float, size: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Quadrature nodes, (size, 1, 1, 1)."""
-        return torch.linspace(low, high, size, dtype=dtype or self.loc.dtype, device=self.loc.device).view(-1, 1, 1, 1)
+
+def _grid(low: float, high: float, size: int, like: Tensor) -> Tensor:
+    """Quadrature nodes, (size, 1, 1, 1)."""
+    return torch.linspace(low, high, size, dtype=like.dtype, device=like.device).view(-1, 1, 1, 1)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -113,7 +115,7 @@ class RealPrediction(ValuePrediction):
         """
         if self.df == math.inf:
             return (self.variance + self.noise).unsqueeze(0), self.loc.new_zeros(1, 1, 1, 1)
-        log_precision = self._grid(-28, 6, 64) / math.sqrt(self.df) - reach * self._grid(1, 0, 64)
+        log_precision = _grid(-28, 6, 64, self.loc) / math.sqrt(self.df) - reach * _grid(1, 0, 64, self.loc)
         log_weights = (self.df / 2 * (log_precision - log_precision.expm1())).log_softmax(0)
         return self.variance + self.noise / log_precision.exp(), log_weights
 
@@ -173,15 +175,15 @@ class CountPrediction(ValuePrediction):
     @cached_property
     def _log_rate(self) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of f."""
-        return self.loc.double().clamp_max(MAX_LOG_RATE), self.variance.double().clamp_min(1e-30).sqrt()
+        return in_float64(self.loc).clamp_max(MAX_LOG_RATE), in_float64(self.variance).clamp_min(1e-30).sqrt()
 
     def _log_probs(self, y: Tensor) -> Tensor:
         """The nodes lie around the most probable f given y: a large count allows only a narrow range of rates."""
-        (loc, std), y = self._log_rate, y.double()
+        (loc, std), y = self._log_rate, in_float64(y)
         pull = std.square() * y
         w = _lambert_of_exp(2 * std.log() + loc + pull)  # Var[f] · exp(f) at the mode
         to_mode = torch.where(w < 1, pull - w, w.log() - 2 * std.log() - loc)  # equal, but for rounding
-        z = to_mode / std + self._grid(-14, 7, 64, y.dtype) * (1 + w).rsqrt()
+        z = to_mode / std + _grid(-14, 7, 64, y) * (1 + w).rsqrt()
         f = loc + std * z
         log_step = math.log(21 / 63) - (2 * math.pi * (1 + w)).log() / 2
         return ((y * f - f.exp() - z.square() / 2).logsumexp(0) + log_step - (y + 1).lgamma()).to(self.loc)
@@ -189,9 +191,9 @@ class CountPrediction(ValuePrediction):
     def _cdf(self, y: Tensor) -> Tensor:
         """P(count <= y) = P(f < log G) for G ~ Gamma(y + 1). The nodes go over the narrower of f and log G."""
         (loc, std), shape = self._log_rate, y + 1
-        z = self._grid(-6, 6, 17, y.dtype)
+        z = _grid(-6, 6, 17, y)
         over_f = (-z.square() / 2).softmax(0) * torch.special.gammaincc(shape, (loc + std * z).exp())
-        u = self._grid(-14, 5.5, 40, y.dtype) * shape.rsqrt()
+        u = _grid(-14, 5.5, 40, y) * shape.rsqrt()
         over_g = (shape * (u - u.expm1())).softmax(0) * torch.special.ndtr((shape.log() + u - loc) / std)
         return torch.where(std * shape.sqrt() < 0.8, over_f.sum(0), over_g.sum(0)).mean(0)
 
@@ -209,8 +211,8 @@ class CountPrediction(ValuePrediction):
 
     def _crps(self, y: Tensor) -> Tensor:
         """Σ_k (P(count <= k) - [y <= k])², taken in 64 blocks of k, between which y falls."""
-        y, low, high = y.double(), self._quantile(1e-5).double(), self._quantile(1 - 1e-4).double() + 1
-        edges = torch.lerp(low.log1p(), high.log1p(), self._grid(0, 1, 64, y.dtype)[:, 0]).expm1().round()
+        y, low, high = in_float64(y), in_float64(self._quantile(1e-5)), in_float64(self._quantile(1 - 1e-4)) + 1
+        edges = torch.lerp(low.log1p(), high.log1p(), _grid(0, 1, 64, y)[:, 0]).expm1().round()
         edges = torch.cat([edges, y.clamp(low, high).unsqueeze(0)]).sort(0).values
         score = (low - y).clamp_min(0) + (y - high).clamp_min(0)
         for start, stop in pairwise(edges):

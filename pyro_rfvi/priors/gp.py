@@ -1,5 +1,5 @@
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from ..contexts import Box, Context, Points
 from ..contexts.base import random_rows
 from ..distributions import joint_normal
 from ..inputs import as_tensor
+from ..precision import in_float64, moved_to
 from .base import KLWeight, Prior, check_positive
 
 
@@ -86,9 +87,18 @@ class GPPrior(Prior):
     def distribution(self, points: Points) -> dist.MultivariateNormal:
         if not isinstance(points.inputs, Tensor):
             raise TypeError("GPPrior needs inputs that are one tensor, not a mapping.")
+        x = in_float64(points.inputs.reshape(len(points), -1))
         with _apart_from_pyro():
-            covariance = self.kernel.double()(points.inputs.reshape(len(points), -1).double())
-        return joint_normal(covariance.new_zeros(points.num_outputs, len(points)), covariance, self.jitter)
+            covariance = self.kernel.to(x)(x)
+        mean = moved_to(x.new_zeros(points.num_outputs, len(points)), points.features.device)
+        return joint_normal(mean, covariance, self.jitter)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Leave the kernel alone: it works in float64, and `distribution` puts it where that is to be had."""
+        for part in self.children():
+            if recurse and part is not self.kernel:
+                part._apply(fn)
+        return super()._apply(fn, recurse=False)
 
 
 @contextmanager

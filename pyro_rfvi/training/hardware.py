@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .. import distributed
 from ..inputs import Inputs
 from ..models import BNN
-from ..precision import has_float64, needs_float64
+from ..precision import has_float64
+from ..targets import needs_float64, units_of
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -54,7 +55,7 @@ def _checked(name: Any, weight: Tensor, targets: Tensor | None) -> torch.device:
     if not has_float64(probe.device):
         if weight.dtype == torch.float64:
             raise _NoFloat64(f'{name} has no float64: pass network.float(), or device="cpu".')
-        if targets is not None and needs_float64(targets):
+        if targets is not None and needs_float64(*units_of(targets)):
             raise _NoFloat64(f'These targets need float64, which {name} lacks: standardise them, or pass device="cpu".')
     return probe.device
 

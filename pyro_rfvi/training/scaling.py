@@ -14,6 +14,7 @@ from ..models import BNN
 from ..modes import evaluating
 from ..networks.cut import Tap
 from ..networks.standardize import Standardize
+from ..precision import in_float64
 from .examples import Examples
 
 LARGE = 8.0
@@ -121,7 +122,7 @@ def _shape_of_columns(x: Tensor, width: int, channels_first: bool) -> torch.Size
 
 
 def _check_size(columns: Tensor) -> None:
-    size = columns.reshape(-1, columns.shape[-1]).double().square().mean(0).max().sqrt().item()
+    size = in_float64(columns.reshape(-1, columns.shape[-1])).square().mean(0).max().sqrt().item()
     if size > HUGE:
         raise ValueError(
             f"The network's first layer with weights gets unscaled values of size {size:.3g}, and would learn badly: "
