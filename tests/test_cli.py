@@ -105,6 +105,21 @@ def test_a_messy_file_trains_the_same_model(work, tmp_path):
     assert predicted(tmp_path / "model", work / "test.csv", tmp_path / "p.csv", "--decimal", ".").equals(clean)
 
 
+def test_groups_time_and_weights_train_the_librarys_model_and_are_not_needed_later(tmp_path):
+    rows = table(90, 0)[["<i>x", "amount"]].assign(day=range(90), store_id=np.arange(90) // 3, w=[0.5, 1, 2] * 30)
+    rows.sample(frac=1, random_state=0).to_csv(data := tmp_path / "all.csv", index=False)
+    rows[["<i>x"]].to_csv(bare := tmp_path / "bare.csv", index=False)
+    options = ["--group", "store_id", "--time", "day", "--weight", "w", "--epochs", 5, "--device", "cpu"]
+    result = run("fit", data, "--target", "amount", *options, "--out", model := tmp_path / "model")
+    assert "Device: cpu" in result.stderr and "Weights: 'w'" in result.stdout
+    expected = rfvi.RFVIRegressor(epochs=5, ordered=True, random_state=0)
+    expected.fit(rows[["<i>x"]], rows["amount"], sample_weight=rows["w"], groups=rows["store_id"])
+    got = predicted(model, bare, tmp_path / "p.csv")
+    assert np.allclose(got["std"], expected.predict(rows, return_std=True)[1])
+    assert np.allclose(sorted(predicted(model, data, tmp_path / "p.csv")["std"]), sorted(got["std"]))
+    assert "count each row once" in run("report", model, data, "--out", tmp_path / "r.html").stderr
+
+
 def test_columns_keep_their_kinds_from_training(work, tmp_path):
     (tmp_path / "new.csv").write_text("extra,WHEN,code,<i>x\n1,,007,3\n2,,7,3\n3,NA,7.0,3\n4,,8,3\n5,,007,3000\n")
     got = predicted(work / "classes", tmp_path / "new.csv", tmp_path / "p.csv")
@@ -157,6 +172,11 @@ def test_the_plot_of_errors_shows_each_interval(work):
         ("fit train.csv --target amount --out nowhere/model", "folder nowhere does not exist"),
         ("fit train.csv --out new", "--target"),
         ("fit train.csv --target amount --fine-tune --out new", "for images"),
+        ("fit train.csv --target amount --weight amount --out new", "is the target.*--weight"),
+        ("fit . --group code --out new", "has no columns"),
+        ("fit train.csv --target amount --device abacus --out new", "abacus"),
+        ("predict classes test.csv --out new --device cuda:99", "cuda:99"),
+        ("report classes test.csv --out new --device abacus", "abacus"),
         ("fit absent.csv --target amount --out new", "absent.csv"),
         ("predict classes test.csv --out classes --force", "also an input"),
         ("predict classes test.csv --out train.csv", "exists.*--force"),

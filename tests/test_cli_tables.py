@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from pyro_rfvi.cli import columns
 from pyro_rfvi.cli.cells import Spelling
+from pyro_rfvi.cli.rows import RowColumns
 from pyro_rfvi.cli.tables import read_table
+from pyro_rfvi.cli.training_table import TrainingTable
 
 CLEAN = "size,town,y\n1.5,Café,a\n2.5,#2,b\n3.5,O'Hare,a\n"
 CELLS = {"size": ["1.5", "2.5", "3.5"], "town": ["Café", "#2", "O'Hare"], "y": ["a", "b", "a"]}
@@ -188,3 +190,54 @@ def test_targets():
 def test_a_doubtful_target_is_refused(cells, message):
     with pytest.raises(ValueError, match=message):
         target(*cells)
+
+
+VISITS = "store,when,w,x,y\n007,10,1,.1,.5\nA,9,0,.2,1.5\n7,100,2.5,.3,2.5\n,,,.4,\na,9,3,.5,3.5\n"
+
+
+def visits(folder, text=VISITS, given=None, **spelling):
+    (folder / "visits.csv").write_text(text)
+    row_columns = RowColumns("store", "when", "w")
+    return TrainingTable.read(folder / "visits.csv", "y", None, given or {}, row_columns, Spelling(**spelling))
+
+
+@settings(max_examples=6)
+@given(st.permutations(VISITS.splitlines()[1:]))
+def test_rows_go_in_order_of_time_with_their_groups_and_weights(tmp_path_factory, lines):
+    folder = tmp_path_factory.mktemp("visits")
+    table = visits(folder, "\n".join([VISITS.splitlines()[0], *lines]))
+    rows = list(zip(table.x.loc[table.y.index, "x"], table.y, table.groups, table.weights, strict=True))
+    assert [*sorted(rows[:2]), *rows[2:]] == [(.2, 1.5, "A", 0), (.5, 3.5, "A", 3), (.1, .5, "007", 1), (.3, 2.5, "007", 2.5)]
+    assert table.y.tolist() == visits(folder).y.tolist() and list(table.x) == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("times", "date_format"),
+    [
+        (("01/02/2024", "02/01/2024"), "%d/%m/%Y"),
+        (("01.2025", "12.2024"), "%m.%Y"),
+        (("2024-01-01 10:00Z", "2024-01-01 11:00+02:00"), None),
+        (("10", "9"), "%d/%m/%Y"),
+    ],
+)
+def test_times_are_ordered_by_their_meaning(times, date_format, tmp_path):
+    text = "store,when,w,x,y\na,{},1,.1,.5\nb,{},1,.2,1.5\n".format(*times)
+    table = visits(tmp_path, text, {"when": "number", "store": "category"}, date_format=date_format)
+    assert table.y.index.tolist() == [2, 1] and list(table.x) == ["store", "when", "x"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\n7,", "\n,", "Row 3 of 'store' has '', where --group"),
+        (",100,", ",NA,", "Row 3 of 'when' has 'NA', where --time"),
+        (",100,", ",soon,", "Row 3 of 'when' has 'soon'"),
+        (",2.5,.3", ",-1,.3", "Row 3 of 'w' has '-1', where --weight"),
+        (",2.5,.3", ",,.3", "Row 3 of 'w' has '', where --weight"),
+        (",2.5,.3", ",inf,.3", "Row 3 of 'w' has 'inf'"),
+        ("store", "shop", "no column 'store'"),
+    ],
+)
+def test_a_bad_group_time_or_weight_is_named_by_its_row(old, new, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        visits(tmp_path, VISITS.replace(old, new))

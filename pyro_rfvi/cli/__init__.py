@@ -53,6 +53,7 @@ Force = Annotated[bool, Option("--force", help="Replace whatever file is at --ou
 Seed = Annotated[int, Option(help="Fixes the split, the first weights and the training.", min=0, max=2**32 - 1)]
 Epochs = Annotated[int | None, Option(help="By default, chosen from the size of the data.", min=1)]
 Rate = Annotated[float | None, Option(help="The share of ordinary inputs to flag; 0.05 by default.", callback=_share)]
+Device = Annotated[str | None, _for_images("Such as cpu, cuda:1 or mps; by default a GPU if there is one.")]
 Target = Annotated[str | None, _for_tables("The column to predict.", metavar="COLUMN")]
 Encoding = Annotated[str, _for_tables("The file's text encoding, such as cp1252.")]
 Decimal = Annotated[str | None, _for_tables("A comma for 1.234,5 or a point for 1,234.5.", callback=_mark)]
@@ -79,6 +80,11 @@ def fit(
     ignore: Annotated[Names, _for_tables("Leave it out.", metavar="COLUMN")] = None,
     category: Annotated[Names, _for_tables("Read it as categories, exactly as written.", metavar="COLUMN")] = None,
     number: Annotated[Names, _for_tables("Read it as numbers.", metavar="COLUMN")] = None,
+    group: Annotated[
+        str | None, _for_tables("Rows that share its value, such as a patient, are held out together.", metavar="COLUMN")
+    ] = None,
+    time: Annotated[str | None, _for_tables("Dates or numbers: the latest rows are held out.", metavar="COLUMN")] = None,
+    weight: Annotated[str | None, _for_tables("How much each row counts.", metavar="COLUMN")] = None,
     missing: Missing = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
@@ -86,6 +92,7 @@ def fit(
     network: Annotated[str, _for_images("A pretrained timm model, downloaded on first use.")] = NETWORK,
     fine_tune: Annotated[bool, _for_images("Train the whole network; slow without a GPU.", "--fine-tune")] = False,
     checkpoint: Annotated[Path | None, _for_images("A folder to resume from if stopped.", file_okay=False)] = None,
+    device: Device = None,
     epochs: Epochs = None,
     seed: Seed = 0,
     force: Force = False,
@@ -94,7 +101,7 @@ def fit(
     check_out(out, data, force=force)
     chosen = {"id": ids, "ignore": ignore, "category": category, "number": number}
     roles = {name: role for role, names in chosen.items() for name in names or ()}
-    if data.is_dir() and (target or task or roles):
+    if data.is_dir() and (target or task or roles or group or time or weight):
         raise typer.BadParameter(f"{data} is a folder of images, which has no columns: leave out the table's options.")
     if data.is_file() and (network != NETWORK or fine_tune or checkpoint):
         raise typer.BadParameter(f"--network, --fine-tune and --checkpoint are for images, and {data} is a file.")
@@ -102,14 +109,20 @@ def fit(
         raise typer.BadParameter(f"Name the column of {data} to predict.", param_hint="--target")
 
     from ..saving import save
+    from . import devices
     from .cells import Spelling
+    from .rows import RowColumns
     from .training import fit_images, fit_table
+    from .training_table import TrainingTable
 
     if target is None:
-        model, summary = fit_images(data, network, fine_tune, seed, epochs, checkpoint=checkpoint)
+        options = {"checkpoint": checkpoint, "device": devices.for_images(device)}
+        model, summary = fit_images(data, network, fine_tune, seed, epochs, **options)
     else:
+        devices.for_tables(device)
         spelling = Spelling(encoding, decimal, date_format, missing or ())
-        model, summary = fit_table(data, target, task, roles, spelling, seed, epochs)
+        table = TrainingTable.read(data, target, task, roles, RowColumns(group, time, weight), spelling)
+        model, summary = fit_table(table, spelling, seed, epochs)
     save(model, out)
     typer.echo("\n".join(summary))
     note(f"Saved {out}")
@@ -126,6 +139,7 @@ def predict(
     decimal: Decimal = None,
     date_format: DateFormat = None,
     encoding: Encoding = "utf-8",
+    device: Device = None,
     force: Force = False,
 ) -> None:
     """Write a CSV file with one row for each input: the answer, how sure it is, and how novel the input is."""
@@ -137,7 +151,7 @@ def predict(
     from .examples import read_examples
 
     examples = read_examples(load(model), data, Spelling(encoding, decimal, date_format, missing or ()), labelled=False)
-    p = answers.predict(examples)
+    p = answers.predict(examples, device)
     table = answers.tabulate(p, examples.classes, level, answers.choose_rate(p, rate))
     _write(out, answers.as_csv(examples.ids, table))
     typer.echo(f"{table['is_novel'].sum()} of {len(table)} inputs are flagged as novel.")
@@ -154,6 +168,7 @@ def report(
     decimal: Decimal = None,
     date_format: DateFormat = None,
     encoding: Encoding = "utf-8",
+    device: Device = None,
     force: Force = False,
 ) -> None:
     """Write one HTML page on test data: metrics, plots, and the least certain and most novel examples."""
@@ -165,7 +180,7 @@ def report(
     from .page import Report
 
     fitted, spelling = load(model), Spelling(encoding, decimal, date_format, missing or ())
-    page = Report.of(read_examples(fitted, data, spelling, labelled=True, target=target), rate)
+    page = Report.of(read_examples(fitted, data, spelling, labelled=True, target=target), rate, device)
     _write(out, page.html(model.name, data.resolve().name))
     typer.echo(page.text())
 

@@ -10,6 +10,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..folders import ImageFolder
+from . import devices
 from .examples import Examples
 from .messages import note
 
@@ -20,10 +21,12 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
-def predict(examples: Examples) -> Any:
-    """The model's `Prediction`, with a progress bar for images."""
+def predict(examples: Examples, device: str | None) -> Any:
+    """The model's `Prediction` on the CPU, with a progress bar for images."""
     if not isinstance(examples.x, ImageFolder):
+        devices.for_tables(device)
         return examples.model.predict(examples.x)
+    examples.model.to(devices.for_images(device, next(examples.model.parameters())))
     with tqdm(desc="predict", total=len(examples.x), unit="image") as bar:
 
         def counted(image: Any) -> Any:

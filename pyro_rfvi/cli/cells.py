@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -58,6 +59,11 @@ class Spelling:
 
     def is_gap(self, cell: str, words: Collection[str] = GAPS) -> bool:
         return cell.lower() in words or self._is_declared_gap(cell)
+
+    def fits_date_format(self, cell: str) -> bool:
+        with suppress(ValueError):
+            return self.date_format is not None and bool(self._date(cell))
+        return False
 
     def numbers(self, cells: pd.Series, remedy: str = "") -> pd.Series:
         """Floats, with NaN for the gaps. `remedy` is one more way out, for the message about a stray word."""

@@ -7,6 +7,8 @@ import pandas as pd
 from .cells import Spelling, spellings
 from .messages import listed, note
 
+INPUT_ROLES = ("number", "date", "text", "category")
+
 _ID_NAME = re.compile(
     r"(.*[\W_])?(id|uuid|guid|no|nr|number)\.?|id[\W_].*|index|idx|key|row|#|unnamed:? \d+|__index_level_\d+__",
     re.IGNORECASE,
@@ -25,8 +27,8 @@ def guess_role(cells: pd.Series, spelling: Spelling) -> str:
     counts_rows = are_whole and len(cells) >= 10 and (pd.to_numeric(cells, "coerce").diff().iloc[1:] == 1).all()
     if counts_rows or (are_whole and re.fullmatch(r"(.*[\W_])?id", words, re.IGNORECASE)):
         raise ValueError(
-            f"{name!r} may only name the rows or their groups: pass --id {name!r} if so, or else learn from it with "
-            f"--number {name!r} or --category {name!r}."
+            f"{name!r} may only name the rows or their groups: pass --id {name!r} or --group {name!r} if so, or else "
+            f"learn from it with --number {name!r} or --category {name!r}."
         )
     return kind
 

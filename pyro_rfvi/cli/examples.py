@@ -23,7 +23,7 @@ class Examples:
     :param ids: the columns that tell a reader which input is which.
     :param classes: the model's class names; None for a regression.
     :param truth: (N,) class names or numbers, with gaps where they are unknown.
-    :param trained_on: the `fingerprint` of the training data, if the command line fitted the model.
+    :param metadata: what `fit` noted, such as the training data's `fingerprint`, if the command line fitted the model.
     :param cells: a table's inputs as they were written.
     """
 
@@ -32,7 +32,7 @@ class Examples:
     ids: pd.DataFrame
     classes: list[str] | None
     truth: pd.Series
-    trained_on: str | None
+    metadata: dict[str, Any]
     cells: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
@@ -69,8 +69,7 @@ def _images(model: Predictor, path: Path, labelled: bool) -> Examples:
     folder = open_folder(path, labelled)
     ids = pd.DataFrame({"file": [file.relative_to(path).as_posix() for file in folder.paths]}, dtype=object)
     names = [folder.classes[number] for number in folder.targets] if folder.classes else None
-    trained_on = getattr(model, "metadata", {}).get("fingerprint")
-    return Examples(model, folder, ids, model.class_names, pd.Series(names, ids.index, object), trained_on)
+    return Examples(model, folder, ids, model.class_names, pd.Series(names, ids.index, object), model.metadata)
 
 
 def _rows(estimator: Any, path: Path, spelling: Spelling, target: str | None, needs_target: bool) -> Examples:
@@ -86,7 +85,7 @@ def _rows(estimator: Any, path: Path, spelling: Spelling, target: str | None, ne
     truth = spelling.numbers(truth) if classes is None else spelling.categories(truth, classes)
     present = [name for name in ids if name in cells]
     shown = cells[present] if present else pd.DataFrame({"row": cells.index})
-    return Examples(estimator.model_, x, shown, classes, truth, saved.get("fingerprint"), cells[names])
+    return Examples(estimator.model_, x, shown, classes, truth, saved, cells[names])
 
 
 def _read_column(cells: pd.Series, how: dict[str, Any], spelling: Spelling) -> pd.Series:

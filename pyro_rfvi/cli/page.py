@@ -52,8 +52,8 @@ class Report:
     rate: float
 
     @classmethod
-    def of(cls, examples: Examples, rate: float | None) -> Self:
-        p = answers.predict(examples)
+    def of(cls, examples: Examples, rate: float | None, device: str | None) -> Self:
+        p = answers.predict(examples, device)
         rate = answers.choose_rate(p, rate)
         table = answers.tabulate(p, examples.classes, LEVEL, rate)
         report = cls(examples, p, table.assign(truth=examples.truth.to_numpy()), rate)
@@ -92,10 +92,12 @@ class Report:
     @cached_property
     def cautions(self) -> list[str]:
         truth, cautions = self.table["truth"], []
-        if fingerprint(self.examples.x) == self.examples.trained_on:
+        if fingerprint(self.examples.x) == self.examples.metadata.get("fingerprint"):
             cautions.append("These are the training data, so the figures flatter the model. Report on other data.")
         if truth.isna().all():
             return [*cautions, "These data have no true answers, so there are no metrics."]
+        if weight := self.examples.metadata.get("weight"):
+            cautions.append(f"The metrics count each row once, whereas training weighted the rows by {weight!r}.")
         if truth.isna().any():
             cautions.append(f"The metrics leave out {truth.isna().sum()} rows that have no true answer.")
         if len(foreign := truth.drop(self._scored.index).dropna()):

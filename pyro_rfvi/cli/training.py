@@ -1,20 +1,16 @@
 """What `fit` does: train on a table or an image folder, and say how the data were understood."""
 
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from ..models import BNN
 from ..training import fit
-from . import columns
 from .answers import RATES, choose_rate
 from .cells import Spelling
 from .examples import fingerprint, open_folder
 from .messages import listed, note
-from .tables import read_table
+from .training_table import TrainingTable
 
 _HEADINGS = {
     "number": "Numbers",
@@ -24,51 +20,35 @@ _HEADINGS = {
     "id": "Copied to the predictions, and not learned from",
     "ignore": "Ignored",
     "empty": "Empty",
+    "group": "Groups that are held out together",
+    "time": "Times, of which the latest are held out",
+    "weight": "Weights",
 }
 
 
-def fit_table(
-    path: Path,
-    target: str,
-    task: str | None,
-    given: Mapping[str, str],
-    spelling: Spelling,
-    seed: int,
-    epochs: int | None,
-) -> tuple[Any, list[str]]:
-    """An estimator and the lines of a summary. `given` holds the roles that the user chose for some columns."""
+def fit_table(table: TrainingTable, spelling: Spelling, seed: int, epochs: int | None) -> tuple[Any, list[str]]:
+    """An estimator and the lines of a summary."""
     from ..estimators import RFVIClassifier, RFVIRegressor
 
-    if given.get(target, "category") != "category":
-        raise ValueError(f"{target!r} is the target, so it cannot also be passed to --{given[target]}.")
-    cells = read_table(path, [target, *given], encoding=spelling.encoding)
-    y = columns.read_target(cells.pop(target), spelling, task, as_written=target in given)
-    roles = {name: given.get(name) or columns.guess_role(column, spelling) for name, column in cells.items()}
-    # In order of name, so that the order of the file's columns does not change the model.
-    names = sorted((name for name in roles if roles[name] not in ("id", "ignore", "empty")), key=str.casefold)
-    if not names:
-        raise ValueError(
-            f"{path} has no column to learn {target!r} from: all others are empty, ignored or identifiers."
-        )
-    x = pd.DataFrame({name: columns.read_input(cells[name], roles[name], spelling) for name in names})
-    if y.isna().any():
-        note(f"Left out {y.isna().sum()} rows that have no {target!r}, the first being row {y.isna().idxmax()}.")
-    known, regresses = y.dropna(), y.dtype == float
-    estimator = (RFVIRegressor if regresses else RFVIClassifier)(epochs=epochs, random_state=seed, progress=True)
-    estimator.fit(x.loc[known.index], known)
-    encoded = estimator.encode(x)
+    y, roles, regresses = table.y, table.roles, table.y.dtype == float
+    kind = RFVIRegressor if regresses else RFVIClassifier
+    estimator = kind(epochs=epochs, ordered=table.row_columns.time is not None, random_state=seed, progress=True)
+    estimator.fit(table.x.loc[y.index], y, sample_weight=table.weights, groups=table.groups)
+    encoded = estimator.encode(table.x)
     estimator.metadata = {
-        "target": target,
+        "target": y.name,
         "ids": [name for name in roles if roles[name] == "id"],
         "missing": list(spelling.missing),
         "decimal": spelling.decimal,
         "fingerprint": fingerprint(encoded),
+        **table.row_columns._asdict(),
     }
     choose_rate(estimator.model_.predict(encoded[:1]), None)  # says now if the data were too few
-    what = f"amounts from {known.min():g} to {known.max():g}" if regresses else _classes(list(estimator.classes_))
-    groups = {heading: [name for name in roles if roles[name] == role] for role, heading in _HEADINGS.items()}
-    summary = [f"{heading}: {listed(group, 30)}" for heading, group in groups.items() if group]
-    return estimator, [f"Learned {target!r} from {len(known)} rows: {what}", *summary]
+    what = f"amounts from {y.min():g} to {y.max():g}" if regresses else _classes(list(estimator.classes_))
+    by_role = {role: [name for name in roles if roles[name] == role] for role in _HEADINGS}
+    by_role |= {option: [name] for option, name in table.row_columns._asdict().items() if name is not None}
+    summary = [f"{_HEADINGS[role]}: {listed(names, 30)}" for role, names in by_role.items() if names]
+    return estimator, [f"Learned {y.name!r} from {len(y)} rows: {what}", *summary]
 
 
 def fit_images(
