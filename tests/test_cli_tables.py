@@ -207,7 +207,12 @@ def test_rows_go_in_order_of_time_with_their_groups_and_weights(tmp_path_factory
     folder = tmp_path_factory.mktemp("visits")
     table = visits(folder, "\n".join([VISITS.splitlines()[0], *lines]))
     rows = list(zip(table.x.loc[table.y.index, "x"], table.y, table.groups, table.weights, strict=True))
-    assert [*sorted(rows[:2]), *rows[2:]] == [(.2, 1.5, "A", 0), (.5, 3.5, "A", 3), (.1, .5, "007", 1), (.3, 2.5, "007", 2.5)]
+    assert [*sorted(rows[:2]), *rows[2:]] == [
+        (0.2, 1.5, "A", 0),
+        (0.5, 3.5, "A", 3),
+        (0.1, 0.5, "007", 1),
+        (0.3, 2.5, "007", 2.5),
+    ]
     assert table.y.tolist() == visits(folder).y.tolist() and list(table.x) == ["x"]
 
 

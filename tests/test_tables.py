@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
-from sklearn.model_selection import GridSearchCV
+from sklearn import config_context
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -58,6 +59,86 @@ def test_in_a_pipeline_and_a_grid_search():
     search = GridSearchCV(pipeline, {"rfviclassifier__epochs": [3, 25]}, cv=2, scoring="neg_log_loss")
     assert search.fit(x, np.where(x[:, 0] > 0, 5, -1)).best_params_ == {"rfviclassifier__epochs": 25}
     assert search.predict([[2, 0], [-2, 0]]).tolist() == [5, -1]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The data and the options of each call of `fit_ensemble`."""
+    calls = []
+
+    def recorded(network, data, **options):
+        calls.append({"x": data[0], "y": data[1], **options})
+        return rfvi.fit_ensemble(network, data, **options)
+
+    monkeypatch.setattr("pyro_rfvi.estimators.training.fit_ensemble", recorded)
+    return calls
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_weights_and_groups_are_routed_to_training_with_their_rows(ordered, calls):
+    y = np.arange(60.0)
+    x, weights, groups = np.sin(y)[:, None], y % 4 / 2, (y // 6).astype(str)
+    with config_context(enable_metadata_routing=True):
+        model = RFVIRegressor(**QUICK, ordered=ordered).set_fit_request(sample_weight=True)
+        scaler = StandardScaler().set_fit_request(sample_weight=False)
+        pipeline = make_pipeline(scaler, model.set_score_request(sample_weight=True))
+        GridSearchCV(pipeline, {}, cv=GroupKFold(2)).fit(x, y, sample_weight=weights, groups=groups)
+    assert len(calls) == 3 and sorted(calls[-1]["y"].tolist()) == y[weights > 0].tolist()
+    for call in calls:
+        rows = call["y"].long().numpy()
+        assert (call["sample_weight"] == weights[rows]).all() and (np.diff(rows) > 0).all() == ordered
+        assert (pd.factorize(call["groups"])[0] == pd.factorize(groups[rows])[0]).all() and call["ordered"] == ordered
+
+
+@pytest.mark.parametrize("scale", [1, 0.1, 1000])
+def test_weights_set_the_probabilities(scale):
+    x, y = np.random.default_rng(0).normal(size=(400, 1)), np.arange(400) % 2
+    model = RFVIClassifier(**QUICK | {"epochs": 20}).fit(x, y, scale * (1 + 3 * y))
+    assert model.predict_proba(x)[:, 1].mean() == pytest.approx(0.8, abs=0.05)
+
+
+def test_weights_make_no_category_of_a_name_and_rows_of_weight_0_are_not_read():
+    x, y = table(40)
+    model = RFVIRegressor(**QUICK).fit(x.assign(time=x["time"].mask(x.index == 0, np.inf)), y, x.index % 4)
+    assert model.columns_[-1]["categories"] == []
+
+
+def test_copies_under_other_names_do_not_narrow_the_intervals():
+    random = np.random.default_rng(0)
+    x = pd.DataFrame(random.normal(size=(1100, 4)), columns=list("abcd"))
+    y, twice = x["a"] + random.normal(size=1100), np.tile(np.arange(100), 2)
+    copies = x.iloc[twice].assign(name=[f"row {row}" for row in range(200)])
+    model = RFVIRegressor(hidden=(32, 32), epochs=100, random_state=0).fit(copies, y[twice])
+    assert 0.9 < y[100:].between(*model.predict_interval(x[100:].assign(name="new"), 0.95)).mean() < 0.995
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample_weight": [1] * 39}, "each of the 40 rows, got shape"),
+        ({"sample_weight": [1, 1, -1] + [1] * 37}, "got -1 in row 2"),
+        ({"sample_weight": pd.Series([1, None] * 20, dtype="int64[pyarrow]")}, "got nan in row 1"),
+        ({"sample_weight": ["heavy"] * 40}, "got heavy in row 0"),
+        ({"sample_weight": [0.5] * 9 + [0] * 31}, "Got 9 sample"),
+        ({"groups": "name"}, "each of the 40 rows, got shape"),
+        ({"groups": pd.Series(["a", "b", "c", None] * 10, dtype="string")}, "no id in row 3"),
+        ({"groups": [("a", 1)] * 40}, "one group"),
+    ],
+)
+def test_bad_weights_and_groups_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        RFVIRegressor(**QUICK).fit(*table(40), **options)
+
+
+@pytest.mark.parametrize("size", [10, 400])
+def test_one_epoch_is_enough_to_run(size):
+    x, y = table(size)
+    assert np.isfinite(RFVIRegressor(**QUICK | {"epochs": 1}).fit(x, y).predict(x)).all()
+
+
+def test_the_training_batch_size_does_not_divide_predictions(fitted):
+    x = fitted.encode(table(3000)[0])
+    assert [len(list(model.batches(x).unlabelled())) for model in (fitted.model_, *fitted.model_.members)] == [1] * 3
 
 
 def test_a_messy_table_is_learned(fitted):
@@ -177,6 +258,27 @@ def test_arrow_and_nullable_columns_give_the_same_inputs(name):
     for values in (in_arrow(plain), plain.convert_dtypes(), plain.convert_dtypes(dtype_backend="pyarrow")):
         assert columns.learn(values) == column
         np.testing.assert_array_equal(columns.encode(values, column), expected)
+
+
+@pytest.mark.parametrize("dtype", [bool, int, str, "category"])
+def test_arrow_and_nullable_data_give_the_same_model(dtype):
+    x, y = table(40)
+    data = [
+        x,
+        (y > 2).astype(dtype),
+        pd.Series(np.arange(40) % 3 / 2),
+        pd.Series(list("abcdefgh") * 5, dtype="category"),
+    ]
+    forms = [
+        data,
+        [x.apply(in_arrow), *map(in_arrow, data[1:])],
+        [pa.table(x), *(pa.chunked_array([pa.array(values)]) for values in data[1:])],
+        [values.convert_dtypes() for values in data],
+    ]
+    plain, *others = (RFVIClassifier(**QUICK | {"epochs": 2}).fit(*form[:3], groups=form[3]) for form in forms)
+    for model, (held, *_) in zip(others, forms[1:], strict=True):
+        assert model.classes_.tolist() == plain.classes_.tolist()
+        np.testing.assert_array_equal(model.predict_proba(held), plain.predict_proba(x))
 
 
 def test_categories_match_whether_they_are_read_as_text_or_as_numbers():

@@ -81,9 +81,12 @@ def fit(
     category: Annotated[Names, _for_tables("Read it as categories, exactly as written.", metavar="COLUMN")] = None,
     number: Annotated[Names, _for_tables("Read it as numbers.", metavar="COLUMN")] = None,
     group: Annotated[
-        str | None, _for_tables("Rows that share its value, such as a patient, are held out together.", metavar="COLUMN")
+        str | None,
+        _for_tables("Rows that share its value, such as a patient, are held out together.", metavar="COLUMN"),
     ] = None,
-    time: Annotated[str | None, _for_tables("Dates or numbers: the latest rows are held out.", metavar="COLUMN")] = None,
+    time: Annotated[
+        str | None, _for_tables("Dates or numbers: the latest rows are held out.", metavar="COLUMN")
+    ] = None,
     weight: Annotated[str | None, _for_tables("How much each row counts.", metavar="COLUMN")] = None,
     missing: Missing = None,
     decimal: Decimal = None,

@@ -58,4 +58,6 @@ def in_order(times: pd.Series, table: pd.DataFrame) -> pd.Index:
 def _refuse(cells: pd.Series, is_bad: pd.Series, need: str) -> None:
     if is_bad.any():
         row = is_bad.idxmax()
-        raise ValueError(f"Row {row} of {cells.name!r} has {cells[row]!r}, where {need}: correct it, or delete the row.")
+        raise ValueError(
+            f"Row {row} of {cells.name!r} has {cells[row]!r}, where {need}: correct it, or delete the row."
+        )

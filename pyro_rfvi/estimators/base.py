@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..likelihoods import Likelihood
 from ..models import Ensemble
 from ..training import Recipe
-from . import columns
+from . import columns, rows
 from .training import train
 
 MIN_ROWS = 10
@@ -30,8 +30,12 @@ class TableEstimator(BaseEstimator, ABC):
     :param hidden: the widths of each network's hidden layers.
     :param method: as in `fit`; "map" gives a deep ensemble with no function-space prior.
     :param epochs: by default a free ensemble and a restrained one are trained, and held-out rows choose.
+    :param ordered: the rows are in order of time, so the last ones are held out.
     :param progress: show a progress bar on stderr.
     """
+
+    # Under metadata routing, the groups that keep a search's folds apart keep the members' folds apart too.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
         self,
@@ -40,44 +44,46 @@ class TableEstimator(BaseEstimator, ABC):
         hidden: Sequence[int] = (64, 64),
         method: str | Recipe = "auto",
         epochs: int | None = None,
+        ordered: bool = False,
         random_state: Any = None,
         progress: bool = False,
     ) -> None:
         self.members, self.hidden, self.method, self.epochs = members, hidden, method, epochs
-        self.random_state, self.progress = random_state, progress
+        self.ordered, self.random_state, self.progress = ordered, random_state, progress
 
     @abstractmethod
     def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:
         """The targets as the ensemble takes them, and their likelihood."""
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train and calibrate on a DataFrame or an array X (N, D), and targets y (N,)."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Train and calibrate on a DataFrame or an array X (N, D), and targets y (N,).
+
+        :param sample_weight: how much each row counts, (N,). A row of weight 0 is left out.
+        :param groups: an id for each row, such as a patient's, (N,). A group's rows are held out together.
+        """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         if np.ndim(self.hidden) != 1 or not all(isinstance(width, Integral) and width > 0 for width in self.hidden):
             raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), got {self.hidden!r}.")
         table = _as_table(X)
-        if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        y = column_or_1d(np.asarray(columns.without_arrow(y)), warn=True)
-        check_consistent_length(table, y)
-        if len(y) < MIN_ROWS:
-            raise ValueError(f"Got {len(y)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
-        if (missing := pd.isna(y)).any():
-            raise ValueError(
-                f"y is NaN or missing in {missing.sum()} rows, the first at {missing.argmax()}: drop them."
-            )
-        targets, likelihood = self._read_targets(y)
-        self.n_features_in_ = table.shape[1]
-        if _has_names(table):
-            self.feature_names_in_ = table.columns.to_numpy(object)
-        self.columns_ = [columns.learn(values) for _, values in table.items()]
-        x = self._encoded(table)
-        if not x.shape[1]:
-            raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
+        y = self._check_targets(y, table)
+        taken, weights = rows.as_repeats(rows.read_weights(sample_weight, len(y)))
+        groups = None if groups is None else rows.read_groups(groups, len(y))[taken]
+        targets, likelihood = self._read_targets(y[taken])
+        if len(taken) < MIN_ROWS:
+            raise ValueError(f"Got {len(taken)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
+        x = self._learn_columns(table, taken)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        data = torch.tensor(x, dtype=torch.float32, device="cpu"), torch.tensor(targets, device="cpu")
-        options: dict[str, Any] = {"members": self.members, "method": self.method, "progress": self.progress}
+        order = slice(None) if self.ordered else rows.shuffled(x, targets, weights, seed)
+        data = torch.tensor(x[order], device="cpu"), torch.tensor(targets[order], device="cpu")
+        options: dict[str, Any] = {
+            "members": self.members,
+            "method": self.method,
+            "progress": self.progress,
+            "ordered": self.ordered,
+            "groups": None if groups is None else groups[order],
+            "sample_weight": None if sample_weight is None else weights[order],
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Classes .* have one example each")  # said already, by their names
             model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
@@ -125,6 +131,29 @@ class TableEstimator(BaseEstimator, ABC):
         if description["feature_names"] is not None:
             estimator.feature_names_in_ = np.array(description["feature_names"], object)
         return estimator
+
+    def _check_targets(self, y: Any, table: pd.DataFrame) -> np.ndarray:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        y = column_or_1d(np.asarray(columns.without_arrow(y)), warn=True)
+        check_consistent_length(table, y)
+        if (missing := pd.isna(y)).any():
+            raise ValueError(
+                f"y is NaN or missing in {missing.sum()} rows, the first at {missing.argmax()}: drop them."
+            )
+        return y
+
+    def _learn_columns(self, table: pd.DataFrame, taken: np.ndarray) -> np.ndarray:
+        """Learn the encoding from the `taken` rows, among which some may repeat, and return their inputs."""
+        self.n_features_in_ = table.shape[1]
+        if _has_names(table):
+            self.feature_names_in_ = table.columns.to_numpy(object)
+        distinct, repeats = np.unique(taken, return_counts=True)
+        self.columns_ = [columns.learn(values, repeats) for _, values in table.iloc[distinct].items()]
+        x = self._encoded(table.iloc[taken])
+        if not x.shape[1]:
+            raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
+        return x.astype(np.float32)
 
     def _encoded(self, table: pd.DataFrame) -> np.ndarray:
         parts = [columns.encode(values, how) for (_, values), how in zip(table.items(), self.columns_, strict=True)]

@@ -26,15 +26,15 @@ def without_arrow(values: Any) -> Any:
     return values.array.__arrow_array__().to_pandas().set_axis(values.index).rename(values.name)
 
 
-def learn(values: pd.Series) -> Column:
-    """How to encode a column like this one."""
+def learn(values: pd.Series, repeats: np.ndarray | int = 1) -> Column:
+    """How to encode a column like this one. A row's `repeats` count in scaling, but make no category of a name."""
     values = without_arrow(values)
     if (kind := _kind(values)) == "text":
         counts = _texts(values).value_counts().sort_index()
         common = counts[(counts > 1) & (counts < len(values))].nlargest(MAX_CATEGORIES)
         return {"kind": "text", "categories": sorted(common.index)}
-    numbers = _numbers(values, kind)
-    known = numbers[~np.isnan(numbers)]
+    numbers = _numbers(values, kind).repeat(repeats)
+    known = np.sort(numbers[~np.isnan(numbers)])  # so that the rows' order does not change the sums' rounding
     column: Column = {"kind": kind, "has_gaps": 0 < len(known) < len(numbers)}
     if len(np.unique(known)) > 1:
         # The median stands in for the mean: around it, float32 tells ordinary values apart despite any outlier.

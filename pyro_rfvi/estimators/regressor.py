@@ -38,7 +38,7 @@ class RFVIRegressor(RegressorMixin, TableEstimator):
         except ValueError as error:
             raise ValueError(f"y must hold finite numbers; for classes use RFVIClassifier. {error}") from None
         if (y == y[0]).all():
-            raise ValueError(f"Every target is {y[0]}: a regression needs targets that differ.")
+            raise ValueError(f"Every target is {y[0]}, in {len(y)} sample(s): a regression needs targets that differ.")
         values = np.unique(y)
         usual = np.ptp(np.quantile(values, [0.25, 0.75]))
         if (y / usual).std() > MAX_SPREAD_RATIO:

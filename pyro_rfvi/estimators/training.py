@@ -40,6 +40,8 @@ def train(
     """
     num_varied = int(((x > x.amin(0)) & (x < x.amax(0))).any(0).sum())
     batch_size = min(max(len(x) // 32, 96), 256)
+    if epochs is not None and epochs > 0:  # the shortest run still needs some steps before its prior, and some after
+        batch_size = min(batch_size, epochs * len(x) // 10)
     steps_per_epoch = max(round(max(0.8 * len(x), len(x) - 1000) / batch_size), 1)  # without a member's fold
 
     def follow(plan: Plan) -> Ensemble:
@@ -47,7 +49,7 @@ def train(
         width, steps = x.shape[1] + ramps.size, plan.steps * max(math.sqrt(len(x) / 2000), 1)
         with seeded(seed, x.device):
             network = nn.Sequential(ramps, *mlp(width, likelihood.num_outputs, hidden, nn.GELU))
-        return fit_ensemble(
+        ensemble = fit_ensemble(
             network,
             (x, y),
             folds=True,
@@ -61,6 +63,9 @@ def train(
             seed=seed,
             **options,
         )
+        for model in (ensemble, *ensemble.members):
+            model.recipe["chunk_size"] = None  # the batch size was no limit on memory, so predictions need none
+        return ensemble
 
     free = follow(FREE)
     if epochs is not None:
