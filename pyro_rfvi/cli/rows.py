@@ -50,7 +50,7 @@ def read_weights(cells: pd.Series, spelling: Spelling) -> pd.Series:
 
 
 def in_order(times: pd.Series, table: pd.DataFrame) -> pd.Index:
-    """The rows from earliest to latest. Rows of one time are shuffled, in a way that the file's order does not change."""
+    """The rows from earliest to latest. Rows of one time are shuffled, in one way whatever the file's order."""
     keys = pd.DataFrame({"time": times, "hash": pd.util.hash_pandas_object(table, index=False)})
     return keys.sort_values(["time", "hash"]).index
 
