@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from os import PathLike
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset, default_collate
 
-from . import distributed, inputs
+from . import distributed, inputs, loaders
 from .images import is_image
 from .inputs import Inputs
 
@@ -49,7 +49,8 @@ class Batches:
             raise TypeError(f"Expected arrays, a Dataset or a DataLoader, got {data!r}: read the data first.")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
-        self.is_shard = isinstance(data, Shard) or isinstance(getattr(data, "sampler", None), DistributedSampler)
+        self._sampler = loaders.row_sampler(data)
+        self.is_shard = isinstance(data, Shard) or isinstance(self._sampler, DistributedSampler)
         self.data = data.data if isinstance(data, Shard) else data
         self.preprocess, self.batch_size, self.classes, self.on_cpu = preprocess, batch_size, classes, on_cpu
         self.whole = in_memory(self.data)
@@ -86,7 +87,7 @@ class Batches:
 
     def _read(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         # A DistributedSampler repeats rows to give all ranks as many, and they must not count twice.
-        sampler: Any = getattr(self.data, "sampler", None)
+        sampler: Any = self._sampler
         is_padded = isinstance(sampler, DistributedSampler)
         limit = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)) if is_padded else math.inf
         count = 0
@@ -104,27 +105,74 @@ class Batches:
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         if self.whole is not None:
             x, y = self.whole
-            size = self.batch_size or chunk_size(x, self.on_cpu)
-            for start in range(0, inputs.count(x), size):
-                rows = slice(start, start + size)
-                yield inputs.take(x, rows), None if y is None else y[rows]
+            yield from _pieces(x, y, self._size(x))
             return
         loader: Any = [self.data] if is_image(self.data) else self.data
         if is_dataset(loader):
             # With a generator of its own, the loader leaves the caller's random numbers alone.
             collate_fn, generator = partial(collate, preprocess=self.preprocess), torch.Generator()
-            loader = DataLoader(loader, self.batch_size or 64, collate_fn=collate_fn, generator=generator)
+            with torch.device("cpu"):  # where it draws its seed
+                loader = iter(DataLoader(loader, self.batch_size or 64, collate_fn=collate_fn, generator=generator))
         yield from map(unpack, loader)
+
+    def _size(self, x: Inputs) -> int:
+        return self.batch_size or chunk_size(x, self.on_cpu)
+
+
+class EvaluationBatches(Batches):
+    """Batches for a model's answers: a DataLoader gives each of its rows once and in order, and large ones are cut up.
+
+    :param limit: the most rows in a batch, unless `batch_size` is given.
+    """
+
+    def __init__(self, *args: Any, limit: int | None = None) -> None:
+        super().__init__(*args)
+        self.limit = limit
+        self.disorder: loaders.NoFixedOrder | None = None
+        if isinstance(self.data, DataLoader):
+            try:
+                self.data = loaders.unshuffled(self.data)
+            except loaders.NoFixedOrder as error:  # its draws can still serve as a sample of the data
+                self.disorder = error
+
+    def complete(self) -> Self:
+        """These batches, for a reader that needs every row."""
+        if self.disorder is not None:
+            raise self.disorder
+        return self
+
+    def unlabelled(self) -> Iterator[Inputs]:
+        return Batches.unlabelled(self.complete())
+
+    def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
+        is_ours = is_dataset(self.data)  # a user's own batches are known to fit, unless the model says otherwise
+        for x, y in super()._source():
+            size = self._size(x) if is_ours else self.batch_size or self.limit
+            yield from _pieces(x, y, size) if size else [(x, y)]
+
+    def _size(self, x: Inputs) -> int:
+        size = super()._size(x)
+        return size if self.batch_size or not self.limit else min(size, self.limit)
+
+
+def _pieces(x: Inputs, y: Tensor | None, size: int) -> Iterator[tuple[Inputs, Tensor | None]]:
+    for start in range(0, inputs.count(x), size):
+        rows = slice(start, start + size)
+        yield inputs.take(x, rows), None if y is None else y[rows]
 
 
 def chunk_size(x: Inputs, on_cpu: bool) -> int:
-    """Rows for one forward pass. On a CPU, activations that outgrow the cache take three times as long."""
+    """Rows for one forward pass. On a CPU, activations that outgrow the cache take three times as long.
+
+    A GPU gets at least 256 rows to keep it busy, or as many as 2²⁶ numbers allow: 55 colour images of 224 pixels.
+    """
 
     def cost(tensor: Tensor) -> int:  # a token grows into an embedding, and a pixel into channels
         return tensor.shape[1:].numel() * (64 if not tensor.is_floating_point() else 8 if tensor.ndim > 2 else 1)
 
-    rows = min(max(2**20 // max(sum(map(cost, inputs.tensors(x))), 1), 8), 4096)
-    return rows if on_cpu else max(8 * rows, 256)
+    per_row = max(sum(map(cost, inputs.tensors(x))), 1)
+    rows = min(max(2**20 // per_row, 8), 4096)
+    return min(rows if on_cpu else max(8 * rows, 256), max(2**26 // per_row, 1))
 
 
 def in_memory(data: Data) -> tuple[Inputs, Tensor | None] | None:

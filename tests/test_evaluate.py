@@ -23,6 +23,11 @@ def trained(likelihood):
     return bnn
 
 
+def classwise_ece(probs, y):
+    gaps, bins = probs - np.eye(probs.shape[1])[y], np.ceil(15 * probs)
+    return sum(abs(gap[own == b].sum()) for gap, own in zip(gaps.T, bins.T, strict=True) for b in set(own)) / gaps.size
+
+
 def class_scores(probs, y):
     confidence, correct = probs.max(1), probs.argmax(1) == y
     bins = np.ceil(15 * confidence)
@@ -31,6 +36,7 @@ def class_scores(probs, y):
         "accuracy": metrics.accuracy_score(y, probs.argmax(1)),
         "nll": metrics.log_loss(y, probs),
         "ece": sum(abs((confidence - correct)[bins == b].sum()) for b in set(bins)) / len(y),
+        "classwise_ece": classwise_ece(probs, y),
         "brier": ((probs - np.eye(probs.shape[1])[y]) ** 2).sum(1).mean(),
         "selective_auc": np.mean([ranked[: n + 1].mean() for n in range(len(y))]),
     }
@@ -64,6 +70,8 @@ def test_labels(width):
     yes = bnn.predict(x).probs.flatten().numpy()
     expected = class_scores(np.stack([1 - yes, yes], 1), y.flatten().numpy())
     expected["nll"] *= width
+    each = zip(yes.reshape(-1, width).T, y.reshape(-1, width).T.numpy(), strict=True)
+    expected["classwise_ece"] = np.mean([classwise_ece(np.stack([1 - p, p], 1), truth) for p, truth in each])
     assert expected["brier"] == pytest.approx(2 * metrics.brier_score_loss(y.flatten(), yes), rel=1e-5)
     assert evaluate(bnn, DataLoader(TensorDataset(x, y), 19)) == pytest.approx(expected, rel=1e-4)
 

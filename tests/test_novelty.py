@@ -154,11 +154,11 @@ def test_familiar_rows_that_are_also_held_out_change_nothing():
     assert torch.equal(bnn.calibrate((x, y), familiar=(x, y)).predict(x).probs, bnn.calibrate((x, y)).predict(x).probs)
 
 
-def test_class_weights_and_folds_rule_out_the_evidence():
+def test_folds_rule_out_the_evidence_and_class_weights_do_not():
     x, y = blobs()
     options = {"epochs": 3, "progress": False}
     assert rfvi.fit(networks.mlp(4, 3), (x, y), **options).calibration.has_evidence
-    assert not rfvi.fit(networks.mlp(4, 3), (x, y), class_weight="balanced", **options).calibration.has_evidence
+    assert rfvi.fit(networks.mlp(4, 3), (x, y), class_weight="balanced", **options).calibration.has_evidence
     assert not rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), members=2, folds=True, **options).calibration.has_evidence
 
 

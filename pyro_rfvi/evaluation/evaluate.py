@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterable, Mapping
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from . import metrics
 def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None, **options: Any) -> dict[str, float]:
     """Score a model on labelled `test` data, and on telling each foreign set in `ood` from them.
 
-    Classes get `accuracy`, `nll`, `ece`, `brier` and `selective_auc`. Values get `rmse`, `nll`, `crps` and
-    `coverage` (of the 95% interval), in the targets' units. With several labels or values for an input, `nll`
-    is of all together and the rest are averages over them.
+    Classes get `accuracy`, `nll`, `ece`, `classwise_ece`, `brier` and `selective_auc`. Values get `rmse`, `nll`,
+    `crps` and `coverage` (of the 95% interval), in the targets' units. With several labels or values for an input,
+    `nll` is of all together and the rest are averages over them.
 
     A foreign set `name` gets `auroc_<name>` and `fpr95_<name>` by `novelty`, and `auroc_entropy_<name>` by
     entropy, as in the papers; for values, by the predictive standard deviation.
@@ -26,11 +27,21 @@ def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None
     """
     if ood is not None and not isinstance(ood, Mapping):
         raise TypeError(f'ood must map names to inputs, as in {{"svhn": x}}, got {type(ood).__name__}.')
-    batches = model.batches(test)
-    ordinary = _columns(batches, (example_scores(model.predict(x, **options), y, bool(ood)) for x, y in batches))
+    batches, gaps = model.batches(test, options.get("batch_size")).complete(), torch.zeros((), device="cpu")
+
+    def score(x: inputs.Inputs, y: Tensor) -> dict[str, Tensor]:
+        nonlocal gaps
+        p = model.predict(x, **options)
+        if isinstance(p, Classification):
+            gaps = gaps + metrics.classwise_gaps(p.outcome_probs, p.outcomes(y))
+        return example_scores(p, y, bool(ood))
+
+    ordinary = _columns(batches, starmap(score, batches))
     results = summarise(ordinary)
+    if "ece" in results:
+        results["classwise_ece"] = metrics.classwise_ece(torch.stack(batches.gather(gaps)).sum(0), len(ordinary["nll"]))
     for name, data in (ood or {}).items():
-        batches = model.batches(data)
+        batches = model.batches(data, options.get("batch_size"))
         foreign = _columns(batches, (_strangeness(model.predict(x, **options)) for x in batches.unlabelled()))
         novelty, entropy = foreign["novelty"], foreign["entropy"]
         results[f"auroc_{name}"] = metrics.auroc(ordinary["novelty"], novelty)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..targets import check_labels
+
 
 class Reliability(NamedTuple):
     """Means and counts per bin, each (bins,). The means of an empty bin are NaN."""
@@ -25,13 +27,7 @@ class CoverageCurve(NamedTuple):
 def reliability(confidence: Tensor, correct: Tensor, bins: int = 15) -> Reliability:
     """Group predictions (N,) by confidence, into equal bins (low, high] of the unit interval."""
     confidence, correct = _paired(confidence=confidence, correct=correct)
-    if bins < 1:
-        raise ValueError(f"bins must be 1 or more; got {bins}.")
-    if confidence.min() < 0 or confidence.max() > 1 + 1e-4:  # a mean of probabilities can round to above 1
-        raise ValueError(
-            f"confidence spans {confidence.min():g} to {confidence.max():g}; pass probabilities, not logits."
-        )
-    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    index = _bin_of(confidence, bins)
     counts = index.bincount(minlength=bins)
     return Reliability(index.bincount(confidence, bins) / counts, index.bincount(correct, bins) / counts, counts)
 
@@ -40,6 +36,27 @@ def ece(confidence: Tensor, correct: Tensor, bins: int = 15) -> float:
     """Expected calibration error: Σ_bins (share of examples) · |mean confidence - accuracy|."""
     table = reliability(confidence, correct, bins)
     return ((table.counts * (table.confidence - table.accuracy).abs()).nansum() / table.counts.sum()).item()
+
+
+def classwise_gaps(probs: Tensor, labels: Tensor, bins: int = 15) -> Tensor:
+    """Σ (p_k - [label is k]) over the examples in each bin of p_k: from (N, ..., K) and (N, ...) to (..., K, bins).
+
+    The gaps of several batches add up.
+    """
+    probs, labels = _finite("probs", probs), labels.cpu().long()
+    if labels.shape != probs.shape[:-1]:
+        raise ValueError(f"probs of shape {tuple(probs.shape)} need labels of shape {tuple(probs.shape[:-1])}.")
+    check_labels(labels, probs.shape[-1])
+    gaps = (probs - (labels.unsqueeze(-1) == torch.arange(probs.shape[-1], device="cpu")).double()).movedim(0, -1)
+    return gaps.new_zeros(*gaps.shape[:-1], bins).scatter_add_(-1, _bin_of(probs, bins).movedim(0, -1), gaps)
+
+
+def classwise_ece(gaps: Tensor, size: int) -> float:
+    """The mean over the classes of each one's own calibration error, from the `classwise_gaps` of `size` examples.
+
+    Unlike `ece`, it also sees the probabilities of the classes that are not the answer.
+    """
+    return gaps.abs().sum(-1).mean().item() / size
 
 
 def coverage_curve(correct: Tensor, uncertainty: Tensor) -> CoverageCurve:
@@ -76,6 +93,15 @@ def fpr95(ordinary: Tensor, foreign: Tensor) -> float:
     ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
     threshold = ordinary.kthvalue(math.ceil(95 * len(ordinary) / 100)).values
     return (foreign <= threshold).double().mean().item()
+
+
+def _bin_of(probabilities: Tensor, bins: int) -> Tensor:
+    if bins < 1:
+        raise ValueError(f"bins must be 1 or more; got {bins}.")
+    low, high = probabilities.aminmax()
+    if low < 0 or high > 1 + 1e-4:  # a mean of probabilities can round to above 1
+        raise ValueError(f"confidence spans {low:g} to {high:g}; pass probabilities, not logits.")
+    return ((probabilities * bins).ceil().long() - 1).clamp(0, bins - 1)
 
 
 def _finite(name: str, values: Tensor) -> Tensor:

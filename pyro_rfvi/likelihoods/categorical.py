@@ -13,7 +13,8 @@ from .base import Likelihood
 class Categorical(Likelihood):
     """y ~ Categorical(softmax(f)), for labels from 0 to `num_classes` - 1.
 
-    :param class_weight: a positive weight for each class, by which its examples count in training.
+    :param class_weight: a positive weight for each class, by which its examples count in training. That skews the
+        probabilities, and calibration restores the true rates.
     """
 
     is_discrete = True

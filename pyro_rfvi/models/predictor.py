@@ -1,6 +1,5 @@
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor, nn
 
 from .. import inputs
 from ..calibration import Calibration
-from ..data import Batches, Data, Preprocess, check_columns
+from ..data import Data, EvaluationBatches, Preprocess, check_columns
 from ..inputs import Inputs
-from ..likelihoods import Likelihood
+from ..likelihoods import Categorical, Likelihood
 from ..predictions import Prediction
 from ..weights import as_weights
 
@@ -41,6 +40,7 @@ class Predictor(nn.Module):
         """The predictive distribution for x: a tensor, an array, a mapping, PIL images, a Dataset or a DataLoader.
 
         The answer is a `Prediction` of the likelihood's kind. It is the same on every call, and from any thread.
+        A DataLoader is read without its shuffling and `drop_last`.
         """
         return self._predict(x, self.raw_prediction, batch_size)
 
@@ -50,10 +50,11 @@ class Predictor(nn.Module):
 
         return PlainPredictor(self)
 
-    def batches(self, data: Data, batch_size: int | None = None) -> Batches:
-        """Any data argument as batches of tensors for this model."""
+    def batches(self, data: Data, batch_size: int | None = None) -> EvaluationBatches:
+        """Any data argument as batches of tensors for this model, of at most `recipe["chunk_size"]` rows by default."""
         check_columns(data, self.recipe.get("columns"))
-        return Batches(data, self.preprocessing, batch_size, self.class_names, self.calibration.scale.is_cpu)
+        on_cpu, limit = self.calibration.scale.is_cpu, self.recipe.get("chunk_size")
+        return EvaluationBatches(data, self.preprocessing, batch_size, self.class_names, on_cpu, limit=limit)
 
     @torch.no_grad()
     def calibrate(
@@ -63,12 +64,13 @@ class Predictor(nn.Module):
 
         :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
             inputs that `novelty` and the evidence use. Rows that are also in `data` are left out of it.
-        :param sample_weight: how much each row of `data` counts; for a `Shard`, each of this process's rows.
+        :param sample_weight: how much each row of `data` counts; under several processes, each of this one's rows.
         """
-        raw, y = self.read(data, batch_size)
+        batches = self.batches(data, batch_size).complete()
+        raw, y = self._read(batches)
         known = None if familiar is None else _without(raw, *self.read(familiar, batch_size))
         if sample_weight is not None:
-            sample_weight = torch.cat(self.batches(data).gather(inputs.as_tensor(sample_weight).cpu()))
+            sample_weight = torch.cat(batches.gather(inputs.as_tensor(sample_weight).cpu()))
         return self.calibrate_on(raw, y, known, self.recipe.get("evidence", False), sample_weight)
 
     @torch.no_grad()
@@ -83,7 +85,6 @@ class Predictor(nn.Module):
         """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives.
 
         :param evidence: whether to fit the evidence too, which needs features that never trained on these rows.
-            Class weights rule it out, since it would undo them.
         :param weights: how much each row counts, (N,). Only their ratios matter.
         """
         if weights is not None:
@@ -96,14 +97,20 @@ class Predictor(nn.Module):
         known = [(raw, y)] if familiar is None else [(raw, y), familiar]
         targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
         groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
-        evidence = evidence and self.likelihood.example_weights(y) is None
-        self.calibration.fit([p for p, _ in known], y, groups, evidence, weights)
+        self.calibration.fit([p for p, _ in known], y, groups, evidence, weights, self.skew())
         return self
+
+    def skew(self) -> Tensor | None:
+        """What class weights w add to the uncalibrated logits in theory: log w, (Q,). None without any."""
+        weight = self.likelihood.class_weight if isinstance(self.likelihood, Categorical) else None
+        return None if weight is None else weight.float().log()
 
     @torch.no_grad()
     def read(self, data: Data, batch_size: int | None = None) -> tuple[Prediction, Tensor]:
         """The uncalibrated prediction for labelled data, and their targets."""
-        batches = self.batches(data, batch_size)
+        return self._read(self.batches(data, batch_size))
+
+    def _read(self, batches: EvaluationBatches) -> tuple[Prediction, Tensor]:
         chunks, targets = zip(*((self._for_calibration(x), y.cpu()) for x, y in batches), strict=True)
         raw, y = Prediction.concatenate(chunks), torch.cat(targets)
         if batches.is_shard:
@@ -118,15 +125,7 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def _predict(self, x: Data, raw_prediction: Callable[[Inputs], Prediction], batch_size: int | None) -> Prediction:
         chunks = self.batches(x, batch_size).unlabelled()
-        return self._calibrated(Prediction.concatenate([raw_prediction(chunk) for chunk in chunks]))
-
-    def _calibrated(self, raw: Prediction) -> Prediction:
-        reference = self.calibration.reference()
-        if reference is None:
-            return raw
-        if self.calibration.has_evidence:
-            raw = replace(raw, loc=raw.loc + self.calibration.evidence(raw.features, raw.profile))
-        return replace(raw.rescaled(self.calibration.scale, self.calibration.spread), reference=reference)
+        return self.calibration(Prediction.concatenate([raw_prediction(chunk) for chunk in chunks]))
 
 
 def _without(held_out: Prediction, familiar: Prediction, y: Tensor) -> tuple[Prediction, Tensor] | None:

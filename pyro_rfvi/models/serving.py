@@ -46,7 +46,7 @@ class PlainPredictor(nn.Module):
 class _InOnePass(Predictor):
     def predict(self, x: Inputs, **_: Any) -> Prediction:
         """Without chunks, whose number would depend on the batch's size."""
-        return self._calibrated(self.raw_prediction(x))
+        return self.calibration(self.raw_prediction(x))
 
 
 class _Network(_InOnePass, LastLayerNetwork):
@@ -77,19 +77,19 @@ def _snapshot(model: Any) -> Predictor:
     elif type(model) is BNN:
         backbone, profiled, likelihood = copy.deepcopy((model.backbone, model.profiled, model.likelihood))
         snapshot = _Network(backbone, model.num_features, likelihood, Point)
-        snapshot.posterior, snapshot.profiled, snapshot.recipe = _FixedHead(model.head()), profiled, dict(model.recipe)
+        snapshot.posterior, snapshot.profiled = _FixedHead(model.head()), profiled
     else:
         raise TypeError(
             f"predictor() is for a BNN or an Ensemble of them, and a {type(model).__name__} may predict in its own "
             "way: call its predict instead."
         )
-    snapshot.calibration = _settled(model.calibration)
+    snapshot.calibration, snapshot.recipe = _settled(model.calibration), dict(model.recipe)
     return snapshot
 
 
 def _settled(calibration: Calibration) -> Calibration:
     """A copy whose `fresh` is a Python flag, since a traced program cannot branch on a tensor."""
-    settled: Any = copy.deepcopy(calibration, {id(calibration.dependents): []})
+    settled: Any = copy.deepcopy(calibration)
     del settled.fresh
     settled.fresh = bool(calibration.fresh)
     return settled
