@@ -1,6 +1,7 @@
 """Calibration, conformal sets, novelty, and when they go stale."""
 
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -14,7 +15,7 @@ from pyro.infer import SVI, Predictive, TraceMeanField_ELBO
 from scipy import optimize, special
 from torch import nn
 
-from pyro_rfvi import BNN, likelihoods, priors
+from pyro_rfvi import BNN, likelihoods, load, priors, save
 from pyro_rfvi.density import FeatureDensity, log_nearest
 from pyro_rfvi.factors import LOG_SCALE_STD
 from pyro_rfvi.models import Ensemble
@@ -228,3 +229,68 @@ def test_an_ensembles_draws_take_its_spread():
     ensemble, x = Ensemble(members).calibrate(curve(width=2)), 5 * torch.randn(8, 2)
     ensemble.calibration.spread.fill_(100)
     torch.testing.assert_close(ensemble.predict(x, samples=4000).std, ensemble.predict(x).std, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("likelihood", [likelihoods.Categorical(3), likelihoods.Bernoulli(3), likelihoods.Bernoulli()])
+def test_a_set_always_holds_the_most_probable_answer(likelihood):
+    bnn, x = linear(likelihood, 4 * torch.eye(likelihood.num_outputs, 3)), torch.randn(2000, 3)
+    y = likelihood.distribution(4 * x[:, : likelihood.num_outputs]).sample().long()
+    p, y = bnn.calibrate((x[:1000], y[:1000])).predict(x[1000:]), y[1000:]
+    answer, truth = p.label, y
+    if isinstance(likelihood, likelihoods.Categorical):
+        answer, truth = (nn.functional.one_hot(labels, 3) for labels in (p.label, y))
+    for level in (0.1, 0.6, 0.9, 0.98):
+        assert (p.sets(level) >= answer).all()
+        assert (p.sets(level) >= truth).reshape(1000, -1).all(1).float().mean() > level - 0.025
+    assert torch.equal(p.sets(0.1), answer.bool())
+
+
+def test_discarded_ensembles_leave_no_trace_in_a_member():
+    member = calibrated()
+    size = len(pickle.dumps(member))
+    ensembles = [Ensemble([member]).calibrate(blobs()) for _ in range(3)]
+    assert len(pickle.dumps(member)) == size
+    copy.deepcopy(member).calibration.expire()
+    assert ensembles[0].calibration.fresh
+    del ensembles
+    gc.collect()
+    assert not member.calibration.dependents
+
+
+def test_a_loaded_ensemble_goes_stale_with_a_member_of_its_member(tmp_path):
+    save(Ensemble([Ensemble([calibrated()]), calibrated()]).calibrate(blobs()), tmp_path / "model")
+    for ensemble in (load(tmp_path / "model"), copy.deepcopy(load(tmp_path / "model"))):
+        assert ensemble.calibration.fresh
+        train(ensemble.members[0].members[0], *blobs(), 1)
+        assert_stale(ensemble, blobs()[0])
+
+
+def test_an_ensemble_has_a_recipe_of_its_own():
+    members, x = [small_bnn(), small_bnn()], blobs()[0]
+    expected = Ensemble(members).predict(x).probs
+    for member in members:
+        member.recipe["input_shape"] = [5]
+    ensemble = Ensemble(members)
+    with pytest.raises(ValueError, match="trained on inputs of shape"):
+        ensemble.predict(x)
+    ensemble.recipe["input_shape"] = None
+    assert torch.equal(ensemble.predict(x).probs, expected)
+    torch.testing.assert_close(ensemble.predictor()(x)[0], expected)
+    assert [member.recipe for member in members] == [{"input_shape": [5]}] * 2
+    assert ensemble.metadata == members[0].metadata == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("members", [1, 2])
+def test_half_precision_leaves_the_calibration_alone(members, dtype):
+    models = [calibrated() for _ in range(members)]
+    model = Ensemble(models) if members > 1 else models[0]
+    model.recipe["evidence"] = True
+    x = torch.cat([blobs(300, seed=2)[0], 8 * torch.randn(100, 4)])
+    before, tables = model.calibrate(blobs(300, seed=1)).predict(x), copy.deepcopy(model.calibration.state_dict())
+    p = model.to(dtype).predict(x)
+    torch.testing.assert_close(model.calibration.state_dict(), tables, atol=0, rtol=0)
+    torch.testing.assert_close(p.probs, before.probs, atol=0.03, rtol=0)
+    assert (p.novelty - before.novelty).abs().median() < 0.1
+    assert (p.is_novel() == before.is_novel()).float().mean() > 0.98
+    assert model.calibrate(blobs(300, seed=1)).predict(x).novelty.isfinite().all()

@@ -64,7 +64,7 @@ class Classification(Prediction):
 
     @abstractmethod
     def surprise(self, y: Any) -> Tensor:
-        """The conformal score, (B,): the least threshold at which `sets` would cover y."""
+        """The conformal score, (B,): the log odds against y, or against its least likely label."""
 
     @cached_property
     def _component_logits(self) -> Tensor:
@@ -101,7 +101,7 @@ class Classification(Prediction):
         """The part of `entropy` that comes from not knowing the weights (their mutual information with y)."""
         std = self.variance.sqrt()
         total, expected_entropy = torch.zeros_like(self.outcome_probs), torch.zeros_like(self.entropy)
-        draws = _fixed_noise(self.loc.shape[-1]).to(self.loc)[:, None, None]
+        draws = _fixed_noise(self.loc.shape[-1]).to(self.loc.dtype).to(self.loc.device)[:, None, None]
         for noise in draws.split(max(2**18 // self.loc.numel(), 1)):  # as many at once as the cache holds
             probs = self._logits(torch.addcmul(self.loc, std, noise).flatten(0, 1), None).softmax(-1)
             total += probs.sum(0)
@@ -129,13 +129,15 @@ class Classification(Prediction):
         return self.features if self.profile is None else self.profile  # other signs read the features
 
     def sets(self, level: float = 0.9) -> Tensor:
-        """A mask like `probs` that holds the truth for the share `level` of ordinary inputs (split conformal).
+        """A mask like `probs` that holds the truth for at least the share `level` of ordinary inputs.
 
-        A set is empty where no answer is likely enough, and full if the held-out data cannot resolve `level`.
+        It is the split-conformal set, joined with `label`. It is full if the held-out data cannot resolve `level`.
         """
         check_probability("level", level)
         threshold = conformal_quantile(self._calibrated("sets").surprises, level)
-        return self._surprises <= (math.inf if threshold is None else threshold)
+        probs = self.outcome_probs
+        is_answer = torch.arange(probs.shape[-1], device=probs.device) == probs.argmax(-1, keepdim=True)
+        return self._like_probs(is_answer) | (self._surprises <= (math.inf if threshold is None else threshold))
 
     @cached_property
     def _surprises(self) -> Tensor:
