@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Dataset
 
-from .images import open_image
+from .depth import DeepImage, Ranges, as_ranges, measure
+from .images import open_image, reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
+SUFFIXES = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg jxl pbm pgm png ppm tga tif tiff webp"
 """What counts as an image. One that Pillow cannot open is an error, rather than an example left out."""
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -29,6 +32,8 @@ class ImageFolder(Dataset[Any]):
     other files that are not images are listed in `skipped`.
 
     :param transform: applied to each PIL image. A model fitted from a timm name needs none.
+    :param ranges: black and white in images of more than 8 bits; by default they are measured over the folder. With a
+        `transform` of your own, give a test folder the training folder's `ranges`.
 
     Example::
 
@@ -37,7 +42,12 @@ class ImageFolder(Dataset[Any]):
     """
 
     def __init__(
-        self, root: str | Path, transform: Callable[[Image], Any] | None = None, *, labelled: bool = True
+        self,
+        root: str | Path,
+        transform: Callable[[Image], Any] | None = None,
+        *,
+        labelled: bool = True,
+        ranges: Ranges | None = None,
     ) -> None:
         self.root, self.transform = Path(root).expanduser(), transform
         self.paths: list[Path] = []
@@ -50,14 +60,21 @@ class ImageFolder(Dataset[Any]):
         self.classes = sorted(set(labels)) or None
         numbers = {name: number for number, name in enumerate(self.classes or ())}
         self.targets = [numbers[label] for label in labels]
+        if ranges is not None or _deep_image(self.paths[0]):  # measured now, or each DataLoader worker would do it
+            self.ranges = as_ranges(self.ranges if ranges is None else ranges)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Any:
-        image = open_image(self.paths[index])
+        image = open_image(self.paths[index], lambda: self.ranges)
         x = image if self.transform is None else self.transform(image)
         return (x, self.targets[index]) if self.targets else x
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        """The one scale of the folder's images of more than 8 bits, which are all read to find it."""
+        return measure(map(_deep_image, self.paths))
 
     def _labels(self) -> list[str]:
         loose = [path for path in self.paths if path.parent == self.root]
@@ -72,6 +89,12 @@ class ImageFolder(Dataset[Any]):
                 f"pass one of them, such as {self.root / labels[-1]}."
             )
         return labels
+
+
+def _deep_image(path: Path) -> DeepImage | None:
+    with suppress(ValueError), reading(path) as image:  # an unreadable file is reported in its own turn
+        return DeepImage.of(image)
+    return None
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

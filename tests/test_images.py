@@ -151,3 +151,18 @@ def test_a_folder_names_what_is_wrong(tmp_path):
         (tmp_path / "test/a/1.png").write_bytes(content)
         with pytest.raises(ValueError, match=r"Cannot read the image .*1\.png"):
             ImageFolder(tmp_path / "test")[0]
+
+
+@pytest.mark.parametrize("suffix", ["heic", "HEIF", "hif", "jxl"])
+def test_a_format_without_a_decoder_is_named_and_not_skipped(suffix, tmp_path, monkeypatch):
+    Image.init()
+    monkeypatch.delitem(Image.EXTENSION, f".{suffix.lower()}", raising=False)
+    (tmp_path / f"photo.{suffix}").write_bytes(b"no decoder knows this")
+    with pytest.raises(ValueError, match=rf"photo\.{suffix}.*no decoder for \.{suffix.lower()} files.*pillow-heif"):
+        ImageFolder(tmp_path)[0]
+
+
+@pytest.mark.parametrize("change", [{"input_size": (3, 10**5, 10)}, {"crop_pct": 1e-4}, {"crop_pct": 0}])
+def test_sizes_that_would_exhaust_the_memory_are_refused(change):
+    with pytest.raises(ValueError, match="crop_pct"):
+        replace(UNCHANGED, **change)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from .. import guides, likelihoods
+from ..depth import FULL_16_BITS
 from ..images import Preprocessing
 from ..likelihoods import Gaussian, Likelihood, StudentT
 from ..models import BNN, Ensemble, Predictor
@@ -76,7 +77,8 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
         model.profiled = tuple(layers[name] for name in description["profiled"])
     for name in _NOTES:
         setattr(model, name, description[name])
-    model.preprocessing = description["preprocessing"] and Preprocessing(**description["preprocessing"])
+    if (preprocessing := description["preprocessing"]) is not None:
+        model.preprocessing = Preprocessing(**{"ranges": FULL_16_BITS} | preprocessing)  # version 1 knew no others
     return model
 
 
