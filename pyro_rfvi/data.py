@@ -145,8 +145,12 @@ class EvaluationBatches(Batches):
         return Batches.unlabelled(self.complete())
 
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
+        batches = super()._source()
+        return batches if self.whole is not None else self._cut(batches)
+
+    def _cut(self, batches: Iterator[tuple[Inputs, Tensor | None]]) -> Iterator[tuple[Inputs, Tensor | None]]:
         is_ours = is_dataset(self.data)  # a user's own batches are known to fit, unless the model says otherwise
-        for x, y in super()._source():
+        for x, y in batches:
             size = self._size(x) if is_ours else self.batch_size or self.limit
             yield from _pieces(x, y, size) if size else [(x, y)]
 
