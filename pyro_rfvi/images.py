@@ -111,7 +111,7 @@ def reading(path: Path) -> Iterator[Image]:
         if isinstance(error, Image.UnidentifiedImageError) and suffix not in Image.registered_extensions():
             raise ValueError(
                 f"Cannot read the image {path}, since Pillow has no decoder for {suffix} files: convert them to JPEG "
-                "or PNG, or in Python register a plugin first, such as pillow-heif or pillow-jxl-plugin."
+                "or PNG, or in Python register a plugin first, such as pillow-heif for HEIC."
             ) from error
         raise ValueError(f"Cannot read the image {path} ({error}): save it again, or remove it.") from error
 
