@@ -174,7 +174,7 @@ def test_a_frozen_backbone_keeps_its_weights_statistics_and_skill(method):
     with torch.no_grad():
         network[3].weight.mul_(100), network[3].bias.mul_(100).add_(50)
     network[0].register_forward_hook(lambda module, args, output: rows.append(len(output)))
-    bnn = fit(network, (x, y), freeze_backbone=True, method=method)
+    bnn = fit(network, (x, y), freeze_backbone=True, method=method, validation=0.1)
     assert (sum(rows) < 300) == (method == "rfvi")  # features are cached unless the prior needs inputs
     assert_same(bnn.backbone.network[:3], network[:3])
     assert rfvi.evaluate(bnn, (x, y))["rmse"] < 1.5
@@ -185,7 +185,7 @@ def test_a_trained_last_layer_keeps_its_accuracy_on_few_examples():
     centres, y = 0.3 * torch.randn(20, 64), torch.arange(5000) % 20
     h, linear = centres[y] + torch.randn(5000, 64), nn.Linear(64, 20)
     linear.load_state_dict({"weight": centres, "bias": -centres.square().sum(1) / 2})  # the best there is
-    bnn = fit(linear, (h[:60], y[:60]), freeze_backbone=True, epochs=300, batch_size=27)
+    bnn = fit(linear, (h[:60], y[:60]), freeze_backbone=True, epochs=300, batch_size=27, validation=0.1)
     assert rfvi.evaluate(bnn, (h, y))["accuracy"] > (linear(h).argmax(1) == y).float().mean() - 0.005
 
 
@@ -336,15 +336,6 @@ def test_ensemble_members_differ_and_are_averaged():
     assert weights.corrcoef().triu(1).abs().max() < 0.4
     p = rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), **options).predict(x)
     assert p.sets(0.8)[torch.arange(96), y].float().mean() > 0.6
-
-
-def test_pretrained_weights_are_told_from_random_ones():
-    network = networks.mlp(64, 3, (64, 64))
-    assert not start.looks_pretrained(network)
-    assert not start.looks_pretrained(networks.resnet20(10))
-    for weight in (network[0].weight, network[2].weight):
-        weight.data += 0.03 * torch.randn(64, 4) @ torch.randn(4, 64)
-    assert start.looks_pretrained(network)
 
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.floats(0, 0.5))

@@ -15,6 +15,7 @@ from .checkpoint import Checkpoint
 from .fit import prepare_checked
 from .folds import calibrate_on_folds, on_fold
 from .prepare import choose_seed, prepare
+from .start import SEEN
 from .together import Together
 from .trainer import Callback, Trainer
 
@@ -34,7 +35,7 @@ def fit_ensemble(
 ) -> Ensemble:
     """`fit` several members: a deep ensemble with method="map", or Multi R-FVI.
 
-    Each member draws an untrained network's weights anew; a pretrained one's are kept. Only the mixture is
+    Each member draws a new network's weights anew; those that may have been trained are kept. Only the mixture is
     calibrated, since an average of calibrated members is underconfident. Plain MLPs on a table train together, as
     one batched network.
 
@@ -56,6 +57,8 @@ def fit_ensemble(
         if not folds:
             return prepare_checked(network, train, calibrate, seed=seed, member=member, **options)
         whole = prepare(network, train, validation=0, seed=seed, member=member, **options)
+        if calibrate and whole.whole.recipe["head_fits"]:
+            raise ValueError(SEEN)
         return on_fold(whole, member, members, seed)
 
     run = prepared(0)

@@ -1,6 +1,9 @@
 """Turning `fit`'s arguments into a run."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +19,9 @@ from ..models import BNN, Predictor
 from ..modes import seeded
 from ..networks import cut_head, from_timm
 from . import examples, hardware, scaling, start, task
+from .rates import default_rates
 from .recipes import Recipe, resolve
-from .settings import Settings, default_damping, default_epochs, default_rates
+from .settings import Settings, default_damping, default_epochs
 from .splits import Splits
 from .trainer import Trainer
 
@@ -41,6 +45,7 @@ def prepare(
     clip_norm: float | None = None,
     accumulate: int = 1,
     augment: Callable[[Any], Inputs] | None = None,
+    pretrained: bool | None = None,
     freeze_backbone: bool = False,
     standardize: bool = True,
     device: torch.device | str | None = None,
@@ -60,101 +65,81 @@ def prepare(
     :param sample_weight: how much each row counts, in training and in calibration. Only the ratios matter.
     :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
     :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
-    :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights.
+    :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights,
+        or 5e-5 for a pretrained transformer.
     :param accumulate: send each batch through the network in this many parts, to save memory.
     :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
+    :param pretrained: whether the network's weights know something. By default a timm name's and a Hugging Face
+        checkpoint's do. Other weights are taken for new only if they are still as an initialiser draws them.
     :param freeze_backbone: train the last layer only, with BatchNorm frozen too. A last layer that predicts
         the data well already moves the less the fewer they are, unless `lr` is given.
-    :param standardize: give an untrained network a fixed first layer that standardises inputs far from unit size.
+    :param standardize: give a new network a fixed first layer that standardises inputs far from unit size.
     :param device: by default a GPU if there is one.
     :param precision: the backbone's in training steps: "auto", "float32" or "bfloat16".
     :param compile: run the backbone's training steps through `torch.compile`; a string names the backend.
     :param seed: fixes the split, the order and the noise. By default it is drawn from torch's generator.
     :param member: an ensemble member's number. It changes the starting weights and the order, but not the split.
     """
+    _check_flags(ordered, pretrained)
     seed = choose_seed(seed)
     run_seed = seed + 1_000_003 * member
     with seeded(run_seed, torch.device("cpu")):
-        timm_name, preprocessing = None, None
-        if isinstance(network, str):
-            timm_name, (network, preprocessing) = network, from_timm(network, num_outputs=1)
-        if not isinstance(network, nn.Module):
-            raise TypeError(f"network must be a torch.nn.Module or a timm model's name, got {type(network).__name__}.")
-        if isinstance(network, Predictor):
-            raise TypeError(
-                f"network must be a plain torch.nn.Module, got a {type(network).__name__}: "
-                "to train that further, run SVI on its model and guide."
-            )
-        data, names = examples.read(train, preprocessing, batch_size), class_names(train)
-        data = examples.annotate(data, groups, sample_weight)
-        if not all(
-            torch.equal(data.targets.nan_to_num(), other.nan_to_num()) for other in distributed.gather(data.targets)
-        ):
-            raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
-        x, y = data.first_batch()
+        timm_name = network if isinstance(network, str) else None
+        pretrained = (True if timm_name else None) if pretrained is None else bool(pretrained)
+        network, preprocessing = _open_network(network, pretrained)
+        data, names = _read_train(train, preprocessing, batch_size, groups, sample_weight), class_names(train)
+        x = data.first_batch()[0]
         backbone, linear = _cut_head(network, x)
         if timm_name is not None:
-            scaling.check_normalized(x, timm_name)
+            if pretrained:
+                scaling.check_normalized(x, timm_name)
             linear = nn.Linear(linear.in_features, task.outputs_needed(data.targets, names, likelihood))
-        check_limit(linear.in_features, MAX_FEATURES, "inputs to the last layer", "pool them, or add a narrower layer")
         likelihood = task.choose_likelihood(likelihood, class_weight, data, linear.out_features)
-        recipe = resolve(method, likelihood)
-        if recipe.name == "tfvi-gp" and not (isinstance(x, Tensor) and x.is_floating_point()):
-            raise ValueError(
-                f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(x)}: for tokens use "rfvi".'
-            )
-        if isinstance(validation, int | float | np.number):
-            validation = float(validation)
-        elif validation is not None:
-            if ordered or groups is not None:
-                raise ValueError("groups= and ordered= say how to split the data: drop them, or the validation data.")
-            validation = _read_validation(validation, preprocessing, column_names(train), names)
-        if not isinstance(ordered, bool | np.bool_):
-            raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
-        splits = Splits.of(data, validation, likelihood, seed, ordered)
+        recipe = _choose_recipe(method, likelihood, x)
+        held_out = _read_validation(validation, train, preprocessing, is_split=ordered or groups is not None)
+        splits = Splits.of(data, held_out, likelihood, seed, ordered)
 
         size = len(splits.train)
+        is_bounded = batch_size is not None or data.batch_size is not None or accumulate != 1
+        if batch_size is None:
+            batch_size = data.batch_size or min(max(size // 16, 32), 128)
         bnn = BNN.from_parts(
             backbone, linear, likelihood, size, posterior=recipe.posterior, weight_noise=recipe.weight_noise
         )
         bnn.preprocessing, bnn.class_names = preprocessing, names
-        bnn.to(hardware.choose_device(device, linear.weight, data.targets))
-        distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
-        h = bnn.features(x)
-        fits = start.adopt_targets(bnn, splits.train.weighted_targets, h, y)
-        pretrained = fits or timm_name is not None or start.looks_pretrained(bnn.backbone)
-        if freeze_backbone:
-            bnn.backbone.requires_grad_(False)
-        is_trained = freeze_backbone and start.is_trained(linear, bnn, h, y)
-        if standardize and not (pretrained or is_trained):
-            scaling.standardize_inputs(bnn, x, splits.sample)
-        if member and not pretrained:
-            start.reinitialize(bnn)
-        hardware.try_channels_last(bnn, inputs.take(x, slice(2)))
-        precision = hardware.choose_precision(precision, bnn)
-        bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
-        bnn.compiler = "inductor" if compile is True else compile or None
         bnn.recipe = {
             "timm_name": timm_name,
-            "pretrained": pretrained,
             "ordered": bool(ordered),
-            "precision": precision,
             "freeze_backbone": freeze_backbone,
+            "chunk_size": _chunk_size(batch_size, accumulate) if is_bounded else None,
+        }
+        _place(bnn, hardware.choose_device(device, linear.weight, data.targets))
+        known = start.examine(bnn, linear, splits.train, pretrained)
+        if known.fits and validation is None:
+            splits = replace(splits, objection=start.SEEN)
+        if freeze_backbone:
+            bnn.backbone.requires_grad_(False)
+        if known.is_new and standardize:
+            scaling.standardize_inputs(bnn, x, splits.sample)
+        if known.is_new and member:
+            start.reinitialize(bnn)
+        _speed_up(bnn, x, precision, compile)
+        bnn.recipe |= {
+            "pretrained": known.pretrained,
+            "head_fits": known.fits,
             "input_shape": _input_shape(data, splits.validation),
             "columns": column_names(train),
         }
-        if isinstance(validation, examples.Examples):
-            bnn.features(inputs.take(validation.first_batch()[0], slice(2)))  # a wrong shape shows before training
+        if isinstance(held_out, examples.Examples):
+            bnn.features(inputs.take(held_out.first_batch()[0], slice(2)))  # a wrong shape shows before training
 
-        if batch_size is None:
-            batch_size = data.batch_size or min(max(size // 16, 32), 128)
         open_ended = epochs is None
         if epochs is None:
-            epochs = default_epochs(size, batch_size, fine_tuning=pretrained and not freeze_backbone)
-        rates = default_rates(bnn, optimizer, pretrained, fits) if lr is None else (lr, lr)
+            epochs = default_epochs(size, batch_size, fine_tuning=known.pretrained and not freeze_backbone)
+        rates = default_rates(bnn, optimizer, known.pretrained, known.fits) if lr is None else (lr, lr)
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
-        damping = default_damping(bnn, rates[1]) if is_trained and lr is None else 1.0
+        damping = default_damping(bnn, rates[1]) if known.fits and freeze_backbone and lr is None else 1.0
         settings = Settings(
             epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping, open_ended
         )
@@ -167,15 +152,75 @@ def choose_seed(seed: int | None) -> int:
     return distributed.gather(int(torch.randint(2**31, (), device="cpu")) if seed is None else int(seed))[0]
 
 
+def _check_flags(ordered: Any, pretrained: Any) -> None:
+    if not isinstance(ordered, bool | np.bool_):
+        raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
+    if not isinstance(pretrained, bool | np.bool_ | None):
+        raise TypeError(f"pretrained must be True, False or None, got {pretrained!r:.50}: load any weights first.")
+
+
+def _open_network(network: nn.Module | str, pretrained: bool | None) -> tuple[nn.Module, Preprocess]:
+    """The network, with no half-precision weights, and the preprocessing that a timm name comes with."""
+    if isinstance(network, str):
+        return from_timm(network, 1) if pretrained else from_timm(network, 1, pretrained=False)
+    if not isinstance(network, nn.Module):
+        raise TypeError(f"network must be a torch.nn.Module or a timm model's name, got {type(network).__name__}.")
+    if isinstance(network, Predictor):
+        raise TypeError(
+            f"network must be a plain torch.nn.Module, got a {type(network).__name__}: "
+            "to train that further, run SVI on its model and guide."
+        )
+    has_halves = any(weight.is_floating_point() and weight.itemsize == 2 for weight in network.parameters())
+    return hardware.upcast(copy.deepcopy(network)) if has_halves else network, None
+
+
+def _read_train(
+    train: Data, preprocessing: Preprocess, batch_size: int | None, groups: Any, sample_weight: Any
+) -> examples.Examples:
+    data = examples.annotate(examples.read(train, preprocessing, batch_size), groups, sample_weight)
+    if not all(torch.equal(data.targets.nan_to_num(), y.nan_to_num()) for y in distributed.gather(data.targets)):
+        raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
+    return data
+
+
+def _choose_recipe(method: str | Recipe, likelihood: Likelihood, x: Inputs) -> Recipe:
+    recipe = resolve(method, likelihood)
+    if recipe.name == "tfvi-gp" and not (isinstance(x, Tensor) and x.is_floating_point()):
+        raise ValueError(
+            f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(x)}: for tokens use "rfvi".'
+        )
+    return recipe
+
+
+def _chunk_size(batch_size: int, accumulate: int) -> int:
+    """The most rows for a pass without gradients, which needs far less memory a row than a training step."""
+    return 4 * math.ceil(batch_size / (max(accumulate, 1) * distributed.world_size()))
+
+
+def _place(bnn: BNN, device: torch.device) -> None:
+    """Move the model to its device, with the same weights in every process."""
+    bnn.to(device).recipe["device"] = str(device)
+    distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
+
+
+def _speed_up(bnn: BNN, x: Inputs, precision: str, compile: bool | str) -> None:
+    hardware.try_channels_last(bnn, inputs.take(x, slice(2)))
+    bnn.recipe["precision"] = hardware.choose_precision(precision, bnn)
+    bnn.autocast = torch.bfloat16 if bnn.recipe["precision"] == "bfloat16" else None
+    bnn.compiler = "inductor" if compile is True else compile or None
+
+
 def _cut_head(network: nn.Module, x: Inputs) -> tuple[nn.Module, nn.Linear]:
     try:
-        return cut_head(network, x)
+        backbone, linear = cut_head(network, x)
     except RuntimeError as error:
         error.add_note(
             f"The network was given inputs of {inputs.describe(inputs.take(x, slice(2)))}. Check their shape, and "
             "convert integers to floats unless they are tokens."
         )
         raise
+    check_limit(linear.in_features, MAX_FEATURES, "inputs to the last layer", "pool them, or add a narrower layer")
+    return backbone, linear
 
 
 def _input_shape(train: examples.Examples, validation: examples.Examples | None) -> inputs.Shape | None:
@@ -187,15 +232,20 @@ def _input_shape(train: examples.Examples, validation: examples.Examples | None)
 
 
 def _read_validation(
-    data: Data, preprocessing: Preprocess, columns: list[str] | None, names: list[str] | None
-) -> examples.Examples:
+    data: Data | float | None, train: Data, preprocessing: Preprocess, is_split: bool
+) -> examples.Examples | float | None:
+    """The examples to hold out, or their share. `is_split` is whether the user has said how to split."""
+    if data is None or isinstance(data, int | float | np.number):
+        return None if data is None else float(data)
+    if is_split:
+        raise ValueError("groups= and ordered= say how to split the data: drop them, or the validation data.")
     try:
-        check_columns(data, columns)
+        check_columns(data, column_names(train))
         held_out = examples.read(data, preprocessing)
     except (TypeError, ValueError) as error:
         error.add_note("This is about the data given as validation=.")
         raise
-    own_names = class_names(data)
+    names, own_names = class_names(train), class_names(data)
     if names is None or own_names in (None, names):
         return held_out
     # Its classes are matched to the model's by name, as `evaluate` matches them.

@@ -115,6 +115,11 @@ def covering_sample(strata: Tensor, size: int, generator: torch.Generator, at_le
     return (rank < (total * size / len(strata)).clamp_min(at_least)).nonzero().squeeze(1)
 
 
+def balanced_sample(strata: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """Up to `size` rows, taken from the strata in turn."""
+    return _random_ranks(strata, generator, torch.ones_like(strata))[0].argsort(stable=True)[:size]
+
+
 def _without_copies(held_out: Examples, train: Examples) -> tuple[Examples, str | None]:
     """The user's validation data less the rows that repeat training inputs, or as they are, with an objection."""
     is_copy = repeats.are_copies(held_out, train)

@@ -1,69 +1,61 @@
 """Where training starts: the targets' units, and what the network knows already."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
-from ..likelihoods import Gaussian, Poisson
+from ..head import Head
+from ..inputs import Inputs
+from ..likelihoods import Gaussian, Likelihood, Poisson
 from ..models import BNN
+from . import untouched
+from .examples import Examples, Stream
+from .splits import balanced_sample, stratify
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+SEEN = (
+    "This network predicts these data well already, so it may have been trained on them, and calibrating on a part of "
+    "them would make it overconfident: pass rows that it has never seen as validation=. If it has seen none of these, "
+    "say so with a share, such as validation=0.1. Neither goes with folds=True."
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the network knows.
+
+    :param fits: its own last layer predicts these data well.
+    :param pretrained: it should be trained gently. That may be a guess.
+    :param is_new: it knows nothing, by the user's word or by proof, so its weights and its inputs may be changed.
+    """
+
+    fits: bool
+    pretrained: bool
+    is_new: bool
 
 
 @torch.no_grad()
-def adopt_targets(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> bool:
-    """Standardise a regression's targets, and say whether the network predicts y from features h well already.
-
-    If it does, its last layer is converted to the new units, so that it goes on doing so.
-    """
-    likelihood, loc = bnn.likelihood, bnn.posterior.loc
-    f = bnn.head().mean(h)
-    if not isinstance(likelihood, Gaussian):
-        fits = bool(likelihood.misfit(f, y) < 0.7 * likelihood.misfit(torch.zeros_like(f), y))
+def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | None) -> Start:
+    """Find what the network knows, and put the model in the targets' units. `linear` was its last layer."""
+    x, y = _probe(train, bnn.likelihood)
+    h, likelihood, loc = bnn.features(x), bnn.likelihood, bnn.posterior.loc
+    given = loc.clone()
+    heads = [given]
+    if isinstance(likelihood, Gaussian):
+        likelihood.standardize(train.weighted_targets)
+        heads.append(_in_standard_units(given, likelihood))  # it may have been trained in either units
+    loc.copy_(min(heads, key=lambda head: likelihood.misfit(Head(head).mean(h), y).item()))
+    fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(linear, likelihood, h, y)
+    if not fits:
+        loc.copy_(given)
         if isinstance(likelihood, Poisson):
-            log_mean = targets.reshape(len(targets), -1).double().mean(0).clamp_min(1e-3).log().to(f)
-            if not likelihood.misfit(f, y) < likelihood.misfit(log_mean.expand_as(f), y):
-                loc[:, -1] = log_mean  # from a rate of 1, large counts would throw the first steps far off
-                return False
-        return fits
-    likelihood.standardize(targets)
-    width, shift, unit = likelihood.width, likelihood.shift, likelihood.unit
-    errors = (f[:, :width] - y.reshape(-1, width).to(unit)) / unit
-    if errors.square().mean() > 0.5:
-        return False
-    loc[:width, -1] -= shift.to(loc)
-    loc[:width] /= unit.to(loc).unsqueeze(1)
-    loc[width:, -1] -= unit.to(loc).log()[: len(loc) - width]
-    return True
-
-
-@torch.no_grad()
-def is_trained(linear: nn.Linear, bnn: BNN, h: Tensor, y: Tensor) -> bool:
-    """Whether the last layer's outputs at features h suit their own targets far better than other rows' targets.
-
-    An overconfident network's do. With few features a new layer's may by chance, so its weights must also have
-    left the range that `nn.Linear` draws them from.
-    """
-    if linear.weight.abs().max() <= linear.in_features**-0.5:
-        return False
-    f, generator = bnn.head().mean(h), torch.Generator().manual_seed(0)
-    others = torch.cat([torch.randperm(len(y), generator=generator, device="cpu") for _ in range(8)])
-    own, mixed = bnn.likelihood.misfit(f, y), bnn.likelihood.misfit(f.repeat(8, 1), y[others])
-    return bool(mixed - own > (0.3 * own).clamp_min(0.35))
-
-
-@torch.no_grad()
-def looks_pretrained(network: nn.Module) -> bool:
-    """Whether most weight matrices have structure. A random one keeps its spectrum when shuffled."""
-    generator = torch.Generator().manual_seed(0)
-    matrices = [layer.weight.flatten(1)[:128, :512] for layer in network.modules() if isinstance(layer, _LAYERS)]
-    votes = []
-    for matrix in matrices:
-        if min(matrix.shape) >= 16 and matrix.numel() >= 1024:
-            matrix = matrix.cpu().float()
-            shuffled = _shuffled(matrix, generator)
-            votes.append(bool((matrix @ matrix.T).square().sum() > 1.25 * (shuffled @ shuffled.T).square().sum()))
-    return 2 * sum(votes) > len(votes)
+            _start_at_mean_count(bnn, train.weighted_targets, h, y)
+    if pretrained is not None:
+        return Start(fits, pretrained, not pretrained)
+    if fits or _is_from_hugging_face(bnn.backbone):
+        return Start(fits, True, False)
+    is_new = untouched.is_untouched(bnn.backbone)
+    return Start(False, not is_new and untouched.looks_trained(bnn.backbone), is_new)
 
 
 @torch.no_grad()
@@ -74,13 +66,60 @@ def reinitialize(bnn: BNN) -> None:
     """
     for layer in bnn.backbone.modules():
         for parameter in layer.parameters(recurse=False):
-            is_drawn = isinstance(layer, _LAYERS) or (isinstance(layer, _SEQUENCE_LAYERS) and parameter.ndim > 1)
+            is_drawn = isinstance(layer, untouched.DRAWN_LAYERS) and (parameter.ndim > 1 or hasattr(layer, "weight"))
             if is_drawn and parameter.requires_grad:
                 parameter.copy_(_shuffled(parameter))
     weight = bnn.posterior.loc[:, :-1]
     weight.copy_(_shuffled(weight))
 
 
-def _shuffled(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    order = torch.randperm(values.numel(), generator=generator, device="cpu")
-    return values.reshape(-1)[order].reshape(values.shape)
+def _shuffled(values: Tensor) -> Tensor:
+    return values.reshape(-1)[torch.randperm(values.numel(), device="cpu")].reshape(values.shape)
+
+
+def _probe(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
+    """A batch in which rare classes count as much as common ones."""
+    if likelihood.is_discrete and not isinstance(train, Stream):
+        train = train.subset(balanced_sample(stratify(train, likelihood), 64, torch.Generator().manual_seed(0)))
+    return train.first_batch()
+
+
+def _fits(bnn: BNN, h: Tensor, y: Tensor) -> bool:
+    """Whether the outputs at features h suit their own targets far better than other rows' targets.
+
+    An overconfident network's do, and those of one that only favours the common class do not.
+    """
+    f, generator = bnn.head().mean(h), torch.Generator().manual_seed(0)
+    others = torch.cat([torch.randperm(len(y), generator=generator, device="cpu") for _ in range(8)])
+    own, mixed = bnn.likelihood.misfit(f, y), bnn.likelihood.misfit(f.repeat(8, 1), y[others])
+    return bool(mixed - own > (0.3 * own).clamp_min(0.35))
+
+
+def _is_luck(linear: nn.Linear, likelihood: Likelihood, h: Tensor, y: Tensor) -> bool:
+    """Whether the layer's weights look newly drawn, and follow the targets no better than with random signs."""
+    ideal, h = likelihood.ideal_outputs(y).cpu().double(), h.cpu().double()
+    terms = linear.weight[: ideal.shape[1]].cpu() * ((ideal - ideal.mean(0)).T @ h)  # of the outputs' covariance with y
+    return bool(terms.sum() < 4 * terms.norm()) and untouched.has_stock_matrices(linear)
+
+
+def _is_from_hugging_face(network: nn.Module) -> bool:
+    """Whether some part names a checkpoint, as `from_pretrained` leaves it. One built from a bare config does not."""
+    return any(getattr(part, "name_or_path", None) for part in network.modules())
+
+
+def _in_standard_units(loc: Tensor, likelihood: Gaussian) -> Tensor:
+    """The last layer that answers in standardised units as `loc` does in the targets' own."""
+    loc, width = loc.clone(), likelihood.width
+    shift, unit = likelihood.shift.to(loc), likelihood.unit.to(loc)
+    loc[:width, -1] -= shift
+    loc[:width] /= unit.unsqueeze(1)
+    loc[width:, -1] -= unit.log()[: len(loc) - width]
+    return loc
+
+
+def _start_at_mean_count(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> None:
+    """From a rate of 1, large counts would throw the first steps far off."""
+    f, misfit = bnn.head().mean(h), bnn.likelihood.misfit
+    log_mean = targets.reshape(len(targets), -1).double().mean(0).clamp_min(1e-3).log().to(f.dtype).to(f.device)
+    if not misfit(f, y) < misfit(log_mean.expand_as(f), y):
+        bnn.posterior.loc[:, -1] = log_mean

@@ -1,0 +1,26 @@
+"""The default learning rates."""
+
+import math
+
+from ..models import BNN
+
+TRANSFORMER_RATE = 5e-5
+"""AdamW's rate for a pretrained transformer, as in Hugging Face's own trainer."""
+
+
+def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tuple[float, float]:
+    """The backbone's and the last layer's learning rates. Weights that know something already get a tenth.
+
+    AdamW's rate is 0.01 for tiny networks, and falls to 0.001 at two million weights.
+    """
+    size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
+    rate = min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
+    gentle = TRANSFORMER_RATE if _has_attention(bnn) else rate / 10
+    if optimizer == "sgd":
+        rate = 0.1 if bnn.likelihood.is_discrete else 0.01
+        gentle = rate / 10
+    return gentle if pretrained else rate, rate / 10 if fits else rate
+
+
+def _has_attention(bnn: BNN) -> bool:
+    return any("Attention" in type(layer).__name__ for layer in bnn.backbone.modules())

@@ -1,0 +1,111 @@
+"""Telling from a network's weights whether it is still as its initialiser drew it."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+DRAWN_LAYERS = (nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+
+SIGMAS, CHANCE = 5.0, 1e-6
+"""How far a statistic of a true draw may be off, in standard errors and as a probability."""
+ROUNDING = 1 + 2**-8
+"""The most by which a draw has changed, if it has been through bfloat16."""
+MIN_WEIGHTS = 128
+"""Fewer weights than this pass for one classic initialiser's or another's, however they were trained."""
+
+
+def is_untouched(network: nn.Module) -> bool:
+    """Whether its biases, gains and weight matrices are all as a stock initialiser leaves them."""
+    vectors, matrices = list(_vectors(network)), list(_matrices(network))
+    if any(_has_moved(*vector) for vector in vectors):
+        return False
+    if any(len(values) > 1 and (values == values[0]).all() for values, _ in vectors):
+        return all(_is_noise(weight) for weight, _ in matrices)  # one step of training would have moved that constant
+    if sum(weight.numel() for weight, _ in matrices) < MIN_WEIGHTS:
+        return all(_is_uniform(_sample(weight), bound) for weight, bound in matrices)
+    return has_stock_matrices(network)
+
+
+def has_stock_matrices(network: nn.Module) -> bool:
+    """Whether each weight matrix is drawn as torch's default or a classic initialiser draws it."""
+    return all(_is_uniform(_sample(weight), bound) or _is_classic(weight) for weight, bound in _matrices(network))
+
+
+def looks_trained(network: nn.Module) -> bool:
+    """Whether most of its biases and gains have moved or, if it has none, its matrices have."""
+    votes = [_has_moved(*vector) for vector in _vectors(network)]
+    return 2 * sum(votes) >= len(votes) if votes else not is_untouched(network)
+
+
+def _has_moved(values: Tensor, bound: float) -> bool:
+    """Whether a vector is other than torch's default draw, after a constant has filled some or all of it."""
+    is_filled = values == values.mode().values
+    if is_filled.all():
+        return False
+    return not _is_uniform(values[~is_filled] if is_filled.sum() >= max(len(values) / 4, 2) else values, bound)
+
+
+def _is_uniform(values: Tensor, bound: float) -> bool:
+    """Whether the values reach up to the bound and not beyond, with the mean and variance of a uniform draw."""
+    largest, error = values.abs().max().item(), SIGMAS / math.sqrt(len(values))
+    if not bound * CHANCE ** (1 / len(values)) / ROUNDING < largest <= bound * ROUNDING:
+        return False
+    scaled = values * math.sqrt(3) / bound
+    return bool(scaled.mean().abs() < error and (scaled.square().mean() - 1).abs() < error)
+
+
+def _is_classic(weight: Tensor) -> bool:
+    """Whether it is Glorot's, LeCun's or He's draw, orthogonal, or normal with a customary deviation."""
+    values, fan_in, fan_out = _sample(weight), weight[0].numel(), weight[:, 0].numel()
+    glorot = 2 / (fan_in + fan_out)
+    stds = [math.sqrt(variance) for variance in (glorot, 2 * glorot, 1 / fan_in, 2 / fan_in, 2 / fan_out)]
+    if not values.any() or any(_is_uniform(values, math.sqrt(3) * std) for std in stds):
+        return True
+    stds += [max(len(weight), fan_in) ** -0.5, 0.01, 0.02]
+    error = SIGMAS / math.sqrt(2 * len(values))
+    has_scale = any((values.square().mean().sqrt() / std).log().abs() < error for std in stds)
+    return has_scale and _is_noise(weight) and _excess_kurtosis(values) > -4 * error
+
+
+def _is_noise(weight: Tensor) -> bool:
+    """Whether it is all zeros, or of any scale but centred and with no heavier tails than a normal draw."""
+    values = _sample(weight)
+    error = SIGMAS / math.sqrt(len(values))
+    is_centred = bool(values.mean().abs() < error * values.square().mean().sqrt())
+    return not values.any() or (is_centred and _excess_kurtosis(values) < 10 * error)
+
+
+def _excess_kurtosis(values: Tensor) -> float:
+    """0 for a normal draw and -1.2 for a uniform one. Its error is about 5 / √n, and skewed to the right."""
+    return (values.pow(4).mean() / values.square().mean().square()).item() - 3
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Some of the values, without the rarest: `trunc_normal_` puts one in millions far out, at its limit."""
+    values = weight.flatten()[:: weight.numel() // 100_000 + 1].cpu().double()
+    limit = values.abs().topk(len(values) // 10_000 + 1).values[-1]
+    return values.clamp(-limit, limit)
+
+
+def _vectors(network: nn.Module) -> Iterator[tuple[Tensor, float]]:
+    """The biases, and the gains of normalisation layers, with the bound within which torch draws each."""
+    norms = (layer for layer in network.modules() if "Norm" in type(layer).__name__)
+    gains = ((values.detach(), 0.0) for layer in norms for values in layer.parameters(recurse=False))
+    biases = ((values, bound) for values, bound in _drawn(network) if values.ndim == 1)
+    return ((values.flatten().cpu(), bound) for values, bound in chain(gains, biases))
+
+
+def _matrices(network: nn.Module) -> Iterator[tuple[Tensor, float]]:
+    return ((values, bound) for values, bound in _drawn(network) if values.ndim > 1)
+
+
+def _drawn(network: nn.Module) -> Iterator[tuple[Tensor, float]]:
+    for layer in network.modules():
+        if isinstance(layer, DRAWN_LAYERS):
+            fan_in = getattr(layer, "hidden_size", None) or getattr(layer, "embed_dim", None) or layer.weight[0].numel()
+            for name, values in layer.named_parameters(recurse=False):
+                if name != "weight_g":  # the lengths that `weight_norm` keeps
+                    yield values.detach(), fan_in**-0.5
