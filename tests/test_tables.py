@@ -103,12 +103,20 @@ def test_weights_make_no_category_of_a_name_and_rows_of_weight_0_are_not_read():
     assert model.columns_[-1]["categories"] == []
 
 
-def test_copies_under_other_names_do_not_narrow_the_intervals():
+def test_a_small_table_of_categories_keeps_its_repeats(calls):
+    x = pd.DataFrame({"colour": ["red", "green", "blue"] * 40})
+    model = RFVIClassifier(**QUICK | {"epochs": 30}).fit(x, x["colour"] == "red")
+    assert len(calls[0]["x"]) == 120 and model.predict_proba(x[:3])[:, 1] == pytest.approx([1, 0, 0], abs=0.15)
+
+
+@pytest.mark.parametrize("names", [100, 200])
+def test_copies_do_not_narrow_the_intervals_whatever_their_names(names):
     random = np.random.default_rng(0)
     x = pd.DataFrame(random.normal(size=(1100, 4)), columns=list("abcd"))
     y, twice = x["a"] + random.normal(size=1100), np.tile(np.arange(100), 2)
-    copies = x.iloc[twice].assign(name=[f"row {row}" for row in range(200)])
+    copies = x.iloc[twice].assign(name=[f"row {row % names}" for row in range(200)])
     model = RFVIRegressor(hidden=(32, 32), epochs=100, random_state=0).fit(copies, y[twice])
+    assert model.encode(copies).shape == (200, 4)
     assert 0.9 < y[100:].between(*model.predict_interval(x[100:].assign(name="new"), 0.95)).mean() < 0.995
 
 
@@ -263,6 +271,7 @@ def test_arrow_and_nullable_columns_give_the_same_inputs(name):
 @pytest.mark.parametrize("dtype", [bool, int, str, "category"])
 def test_arrow_and_nullable_data_give_the_same_model(dtype):
     x, y = table(40)
+    x = x.assign(**{f"as {name}": values.take(x.index % 6).array for name, values in HELD_BY_NUMPY.items()})
     data = [
         x,
         (y > 2).astype(dtype),

@@ -72,7 +72,7 @@ class TableEstimator(BaseEstimator, ABC):
         targets, likelihood = self._read_targets(y[taken])
         if len(taken) < MIN_ROWS:
             raise ValueError(f"Got {len(taken)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
-        x = self._learn_columns(table, taken)
+        x = self._learn_columns(table, y, taken)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         order = slice(None) if self.ordered else rows.shuffled(x, targets, weights, seed)
         data = torch.tensor(x[order], device="cpu"), torch.tensor(targets[order], device="cpu")
@@ -143,13 +143,14 @@ class TableEstimator(BaseEstimator, ABC):
             )
         return y
 
-    def _learn_columns(self, table: pd.DataFrame, taken: np.ndarray) -> np.ndarray:
+    def _learn_columns(self, table: pd.DataFrame, y: np.ndarray, taken: np.ndarray) -> np.ndarray:
         """Learn the encoding from the `taken` rows, among which some may repeat, and return their inputs."""
         self.n_features_in_ = table.shape[1]
         if _has_names(table):
             self.feature_names_in_ = table.columns.to_numpy(object)
-        distinct, repeats = np.unique(taken, return_counts=True)
-        self.columns_ = [columns.learn(values, repeats) for _, values in table.iloc[distinct].items()]
+        kept, repeats = np.unique(taken, return_counts=True)
+        is_copy = rows.are_copies(table.iloc[kept], y[kept])
+        self.columns_ = [columns.learn(values, repeats, is_copy) for _, values in table.iloc[kept].items()]
         x = self._encoded(table.iloc[taken])
         if not x.shape[1]:
             raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")

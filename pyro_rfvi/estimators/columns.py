@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from ..training.repeats import MIN_COMMON
+
 Column: TypeAlias = dict[str, Any]
 
 MAX_CATEGORIES = 256
@@ -26,12 +28,18 @@ def without_arrow(values: Any) -> Any:
     return values.array.__arrow_array__().to_pandas().set_axis(values.index).rename(values.name)
 
 
-def learn(values: pd.Series, repeats: np.ndarray | int = 1) -> Column:
-    """How to encode a column like this one. A row's `repeats` count in scaling, but make no category of a name."""
+def learn(values: pd.Series, repeats: np.ndarray | int = 1, is_copy: np.ndarray | bool = False) -> Column:
+    """How to encode a column like this one. Neither weights nor a few copies of a row make a category of its name.
+
+    :param repeats: how many times each row counts in the scaling of numbers.
+    :param is_copy: whether each row equals an earlier one, in all the columns and the target.
+    """
     values = without_arrow(values)
     if (kind := _kind(values)) == "text":
-        counts = _texts(values).value_counts().sort_index()
-        common = counts[(counts > 1) & (counts < len(values))].nlargest(MAX_CATEGORIES)
+        rows = pd.DataFrame({"text": _texts(values), "is_copy": is_copy}).groupby("text")["is_copy"]
+        counts, copies = rows.size(), rows.sum()
+        recurs = (counts - copies > 1) | (counts >= MIN_COMMON)
+        common = counts[recurs & (counts < len(values))].nlargest(MAX_CATEGORIES)
         return {"kind": "text", "categories": sorted(common.index)}
     numbers = _numbers(values, kind).repeat(repeats)
     known = np.sort(numbers[~np.isnan(numbers)])  # so that the rows' order does not change the sums' rounding

@@ -45,6 +45,13 @@ def as_repeats(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, np.ones(len(rows))
 
 
+def are_copies(table: pd.DataFrame, y: np.ndarray) -> np.ndarray:
+    """Whether each row and its target equal an earlier row and its target."""
+    parts = [*(without_arrow(values) for _, values in table.items()), pd.Series(y)]
+    hashes = [pd.util.hash_pandas_object(values, index=False, categorize=False).to_numpy() for values in parts]
+    return pd.DataFrame(np.column_stack(hashes)).duplicated().to_numpy()
+
+
 def shuffled(x: np.ndarray, y: np.ndarray, weights: np.ndarray, seed: int) -> np.ndarray:
     """A random order of the rows that depends on their contents, and not on the order in which they came."""
     return np.random.default_rng(seed).permutation(np.lexsort([weights, y, *x.T]))
