@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..evaluation import plots
 from ..evaluation.evaluate import example_scores, summarise
+from ..evaluation.metrics import classwise_ece, classwise_gaps
 from ..folders import ImageFolder
 from ..images import open_image
 from . import answers
@@ -31,6 +32,7 @@ METRICS = {
     "accuracy": ("Accuracy", ".1%", "The share of answers that are right."),
     "nll": ("Log loss", ".3f", "The surprise at the true answers, in nats. Lower is better."),
     "ece": ("Calibration error", ".1%", "The gap between confidence and accuracy. Lower is better."),
+    "classwise_ece": ("Class-wise error", ".1%", "The gap between each class's probability and its true rate."),
     "brier": ("Brier score", ".3f", "The squared error of the probabilities. Lower is better."),
     "selective_auc": ("Selective accuracy", ".1%", "Accuracy when the least sure answers are withheld, on average."),
     "rmse": ("RMSE", ".4g", "The typical error, in the target's units."),
@@ -86,8 +88,12 @@ class Report:
         """Those of `evaluate`, without a second pass through the network."""
         if self._scored.empty:
             return {}
-        scores = example_scores(*self._scored_pair, with_strangeness=False)
-        return summarise({name: values.flatten().double() for name, values in scores.items()})
+        p, y = self._scored_pair
+        scores = example_scores(p, y, with_strangeness=False)
+        results = summarise({name: values.flatten().double() for name, values in scores.items()})
+        if self.examples.classes is not None:
+            results["classwise_ece"] = classwise_ece(classwise_gaps(p.probs, y), len(y))
+        return results
 
     @cached_property
     def cautions(self) -> list[str]:
