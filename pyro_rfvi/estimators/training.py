@@ -58,6 +58,7 @@ def train(
             batch_size=batch_size,
             lr=plan.lr * min(math.sqrt(128 / width), 1),
             weight_decay=plan.weight_decay,
+            pretrained=False,
             standardize=False,
             device=x.device,
             seed=seed,
