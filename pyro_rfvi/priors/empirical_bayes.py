@@ -48,8 +48,9 @@ class EmpiricalBayesPrior(Prior):
         self.kernel_scale, self.diagonal, self.weight_precision = kernel_scale, diagonal, weight_precision
 
     def distribution(self, points: Points) -> dist.MultivariateNormal:
-        _, gram = self.reference(points.inputs)
-        return joint_normal(gram.new_zeros(points.num_outputs, len(points)), self.kernel_scale * gram, self.diagonal)
+        outputs, gram = self.reference(points.inputs)
+        mean = outputs.new_zeros(points.num_outputs, len(points))
+        return joint_normal(mean, self.kernel_scale * gram, self.diagonal)
 
     def weight_factor(self, weights: Iterable[Tensor]) -> Tensor | None:
         if not self.weight_precision:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import inputs
+from ..guides import Point
 from ..head import Head, with_bias
 from ..inputs import Inputs
 from ..networks import cut_head
+from ..precision import in_float64, moved_to
 
 
 class Reference(nn.Module):
@@ -24,7 +26,7 @@ class Reference(nn.Module):
         super().__init__()
         if not isinstance(network, nn.Module):
             raise TypeError(f"The reference must be a BNN or a torch.nn.Module, got {type(network).__name__}.")
-        is_bnn = hasattr(network, "posterior")
+        is_bnn = isinstance(getattr(network, "posterior", None), Point)
         source: Any = network
         self.network = copy.deepcopy(source.backbone if is_bnn else source).requires_grad_(False).eval()
         weight = source.posterior.loc[: source.likelihood.num_functions].detach().clone() if is_bnn else None
@@ -37,7 +39,10 @@ class Reference(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Inputs) -> tuple[Tensor, Tensor]:
-        """The mean outputs (M, Q) and the Gram matrix [h, 1] [h, 1]ᵀ (M, M) of the features, in float64."""
+        """The mean outputs (M, Q) and the Gram matrix [h, 1] [h, 1]ᵀ (M, M) of the features, in float64.
+
+        If the device has no float64, the outputs are float32 and the Gram matrix is on the CPU.
+        """
         if self.weight is None:  # only an input shows where a plain network's last layer is
             self.network, linear = cut_head(self.network, x)
             self.weight = Head.of_linear(linear).loc
@@ -45,5 +50,5 @@ class Reference(nn.Module):
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.training = self.batch_statistics and inputs.count(x) > 1
                 layer.track_running_stats = not layer.training
-        h = with_bias(inputs.call(self.network, inputs.move(x, self.weight)).double())
-        return h @ self.weight.double().T, h @ h.T
+        h = with_bias(in_float64(inputs.call(self.network, inputs.move(x, self.weight))))
+        return moved_to(h @ in_float64(self.weight).T, self.weight.device), h @ h.T
