@@ -47,9 +47,9 @@ class Likelihood(nn.Module, ABC):
         return f
 
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
-        """Targets as `distribution(f)` scores them. Their shape is remembered, for answers to take."""
+        """Targets as `distribution(f)` scores them. Answers take the shape that they had in training."""
         columns = self._columns(y, f)
-        if self.flat != (y.ndim == 1):
+        if torch.is_grad_enabled() and self.flat != (y.ndim == 1):  # scoring is not training
             self.flat = y.ndim == 1
         return self._like_targets(columns).to(f)
 
