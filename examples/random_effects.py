@@ -19,7 +19,8 @@ def main(steps=1000):
     x, group = 4 * torch.rand(SIZE, 1) - 2, torch.randint(GROUPS, (SIZE,))
     y = torch.sin(2 * x[:, 0]) + true_effects[group] + 0.2 * torch.randn(SIZE)
 
-    # The likelihood only sizes the last layer here, since `model` observes y itself.
+    # The likelihood only sizes the last layer here, since `model` observes y itself. So predictions come
+    # from Predictive, and bnn.predict refuses.
     bnn = BNN(nn.Sequential(nn.Linear(1, 32), nn.Tanh()), 32, likelihoods.Gaussian(), num_data=SIZE)
     bnn.set_priors(priors.IsotropicPrior(contexts.Box(), kl_weight=0.01, std=2.0))
 
@@ -39,7 +40,7 @@ def main(steps=1000):
     for _ in range(steps):
         svi.step(x, group, y)
 
-    draws = Predictive(model, guide=guide, num_samples=200, return_sites=["effects", "noise"])(x, group)
+    draws = Predictive(model, guide=guide, num_samples=200, return_sites=["effects", "noise", "y"])(x, group)
     # A constant can move between f and the effects, so only their differences are identified.
     effects = draws["effects"] - draws["effects"].mean(-1, keepdim=True)
     true_effects -= true_effects.mean()
@@ -47,6 +48,8 @@ def main(steps=1000):
     for index, (true, estimates) in enumerate(zip(true_effects, effects.T, strict=True)):
         print(f"{index:5}  {true:5.2f}   {estimates.mean():5.2f} ± {estimates.std():.2f}")
     print(f"noise   0.20   {draws['noise'].mean():5.2f} ± {draws['noise'].std():.2f}")
+    low, high = draws["y"].quantile(torch.tensor([0.05, 0.95]), dim=0)
+    print(f"90% predictive intervals hold {((low <= y) & (y <= high)).float().mean():.0%} of the targets")
     return true_effects, effects
 
 

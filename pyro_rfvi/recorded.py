@@ -41,7 +41,7 @@ class RecordedELBO(TraceMeanField_ELBO):
         super().__init__(max_plate_nesting=1)
         self.bnn = bnn
         self._state: list[Any] = []
-        self._recordings: dict[Any, tuple[Callable[..., Any], list[Tensor]]] = {}
+        self._recordings: dict[Any, tuple[Callable[..., Any], list[Tensor], dict[str, Tensor]]] = {}
 
     def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], x: Any, y: Any) -> float:
         x, y = inputs.apply(inputs.as_tensor, x), inputs.as_tensor(y).detach()  # y may be x itself
@@ -51,7 +51,7 @@ class RecordedELBO(TraceMeanField_ELBO):
         layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in (*inputs.tensors(x), y)]
         key = (_inspect()["scale"], () if isinstance(x, Tensor) else tuple(x), *layouts)
         if key in self._recordings:
-            register_parameters(self.bnn, self.bnn._pyro_name)
+            register_parameters(self.bnn, self._recordings[key][2].items())
             with torch.no_grad():
                 loss, gradients = self._recordings[key][0](x, y)
         else:
@@ -71,17 +71,19 @@ class RecordedELBO(TraceMeanField_ELBO):
                 raise ValueError(f"{type(prior.context).__name__} cannot be recorded: use TraceMeanField_ELBO.")
         parameters: list[Tensor] = [parameter for parameter in self.bnn.parameters() if parameter.requires_grad]
         results: list[Any] = []
+        declared: dict[str, Tensor] = {}
 
         def step(x: Any, y: Tensor) -> Any:
             model_trace, guide_trace = self._get_trace(model, guide, (x, y), {})
-            if {*model_trace.param_nodes, *guide_trace.param_nodes} - own_names:
-                raise ValueError("RecordedELBO trains a BNN's own parameters only: use TraceMeanField_ELBO.")
+            for trace in (model_trace, guide_trace):
+                declared.update((name, trace.nodes[name]["value"].unconstrained()) for name in trace.param_nodes)
+            if not set(declared.values()) <= set(parameters):
+                raise ValueError("RecordedELBO trains one BNN's own parameters only: use TraceMeanField_ELBO.")
             _, loss = self._differentiable_loss_particle(model_trace, guide_trace)
             gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
             results.append((loss.detach(), _as_backward_leaves_them(gradients, parameters)))
             return results[0]
 
-        own_names = {name for name, _ in self.bnn.named_parameters(self.bnn._pyro_name)}
         with pyro.validation_enabled(False):
             recording = make_fx(step, _error_on_data_dependent_ops=False)(x, y)
         reads = [node for node in recording.graph.nodes if node.target in _READS]
@@ -89,7 +91,7 @@ class RecordedELBO(TraceMeanField_ELBO):
             raise ValueError("The network or a prior branches on a tensor's value: use TraceMeanField_ELBO.")
         recording.graph.eliminate_dead_code()
         recording.recompile()
-        self._recordings[key] = recording.forward, parameters
+        self._recordings[key] = recording.forward, parameters, declared
         return results[0]
 
 

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import pyro_rfvi as rfvi
 from pyro_rfvi import BNN, guides, likelihoods, networks, priors
+from pyro_rfvi.models import SNGP
 
 from .toys import blobs, curve, phase_one, small_bnn, train
 
@@ -119,6 +121,7 @@ def test_predict_from_many_threads():
     [
         (lambda x, y: BNN(nn.Identity(), 4, likelihoods.Categorical, 9), TypeError, "must be an instance"),
         (lambda x, y: small_bnn(posterior=guides.Point(3, 8)), TypeError, "a class from guides"),
+        (lambda x, y: small_bnn(name=1), ValueError, "name must be a string"),
         (lambda x, y: small_bnn(num_data=0), ValueError, "num_data >= 1"),
         (lambda x, y: small_bnn().set_priors([priors.IsotropicPrior()]), TypeError, "one per argument"),
         (lambda x, y: BNN.from_network(networks.mlp(4, 2), x, likelihoods.Categorical(3), 9), ValueError, "2 outputs"),
@@ -154,3 +157,66 @@ def test_predictions_follow_any_change_to_the_scales():
     expected = np.log(2) ** 2 * (bnn.features(x).square().sum(1) + 1)
     torch.testing.assert_close(bnn.predict(x).variance[0, :, 0], expected)
     torch.testing.assert_close(bnn.double().predict(x).variance[0, :, 0], expected.double(), rtol=1e-5, atol=0)
+
+
+def test_calling_it_is_calling_the_plain_network():
+    network, (x, _) = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 3)).eval(), blobs()
+    bnn, seen = BNN.from_network(network, x, likelihoods.Categorical(3), 96).eval(), []
+    bnn.set_priors(priors.IsotropicPrior())
+    bnn.register_forward_hook(lambda module, args, f: seen.append(f))
+    x.requires_grad_()
+    f = bnn(x)
+    assert seen[0] is f and torch.equal(bnn.forward(x), f) and torch.equal(bnn(x.detach().numpy()), f)
+    torch.testing.assert_close(f, network(x))
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (f, network(x))))
+    assert not torch.equal(bnn.train()(x), f)
+
+
+@pytest.mark.parametrize("noise", ["learned", "input"])
+def test_calling_a_regression_gives_its_mean_in_the_targets_units(noise):
+    bnn, (x, y) = small_bnn(likelihoods.Gaussian(noise=noise)), curve()
+    bnn.likelihood.standardize(500 + 30 * y)
+    torch.testing.assert_close(bnn(x), bnn.predict(x).mean[:, None])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_gradients_through_a_call_expire_the_calibration_only_in_training(training):
+    bnn, (x, y) = small_bnn(), blobs()
+    bnn.calibrate((x, y)).train(training)(x).sum().backward()
+    assert bool(bnn.calibration.fresh) != training
+
+
+def test_the_profile_follows_a_backbone_that_is_swapped_for_a_copy(tmp_path):
+    backbone = nn.Sequential(nn.Conv2d(1, 3, 1), nn.Tanh(), nn.Conv2d(3, 2, 1), nn.Flatten())
+    bnn, x = BNN(backbone, 8, likelihoods.Categorical(2), 40), torch.randn(40, 1, 2, 2)
+    expected = bnn.calibrate((x, torch.arange(40) % 2)).predict(x).novelty
+    bnn.backbone = nn.Sequential(nn.Identity(), copy.deepcopy(backbone))
+    rfvi.save(bnn, tmp_path / "model.safetensors")
+    for model in (bnn, rfvi.load(tmp_path / "model.safetensors")):
+        assert torch.equal(model.predict(x).novelty, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_lowers_the_backbone_alone(dtype):
+    bnn, (x, y) = small_bnn(likelihoods.Gaussian()), curve()
+    bnn.likelihood.standardize(5000 + 900 * y)
+    expected = through_both_phases(bnn, x, 5000 + 900 * y)
+    kept = {name: value.clone() for name, value in bnn.state_dict().items() if not name.startswith("backbone")}
+    p = bnn.to(dtype).predict(x)
+    assert bnn.backbone[0].weight.dtype == dtype and bnn.priors[0].weight_mean.dtype == torch.float32
+    torch.testing.assert_close({name: bnn.state_dict()[name] for name in kept}, kept, rtol=0, atol=0)
+    torch.testing.assert_close((p.mean, p.std, bnn(x)[:, 0]), (expected.mean, expected.std, p.mean), rtol=0.02, atol=0)
+
+
+def test_sngp_from_a_network_takes_its_features():
+    network, (x, y) = networks.mlp(4, 3, hidden=(8,)), blobs()
+    sngp = SNGP.from_network(network, x, likelihoods.Categorical(3), 96, num_random_features=64)
+    torch.testing.assert_close(sngp.backbone.backbone(x), network[:-1](x))
+    train(sngp, x, y, steps=20)
+    assert (sngp.fit_precision((x, y)).predict(x).label == y).float().mean() > 0.9
+
+
+def test_a_reference_network_may_have_an_attribute_named_posterior():
+    network, x = networks.mlp(4, 3, hidden=(8,)).eval(), blobs()[0]
+    network.posterior = "of its own"
+    torch.testing.assert_close(priors.LinearizedPrior(network).reference(x)[0].float(), network(x).detach())

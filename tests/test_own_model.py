@@ -9,8 +9,9 @@ from pyro.contrib import gp
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 
+import pyro_rfvi as rfvi
 from pyro_rfvi import contexts, likelihoods, priors
-from tests.toys import blobs, curve, small_bnn
+from tests.toys import blobs, curve, small_bnn, train
 
 EFFECTS = torch.tensor([-1.5, -0.5, 0.5, 1.5])
 ELBOS = [Trace_ELBO, TraceMeanField_ELBO]
@@ -115,3 +116,62 @@ def test_the_model_refuses_other_guides(make, elbo):
 def test_the_model_refuses_nuts():
     with pytest.raises(RuntimeError, match="weight_space_model"):
         MCMC(NUTS(small_bnn().model), 1, disable_progbar=True).run(*blobs())
+
+
+def trained_in_own_model():
+    bnn, model, (x, group, y) = mixed_model(priors.IsotropicPrior())
+    SVI(model, bnn.joined_guide(model, AutoNormal), pyro.optim.Adam({}), Trace_ELBO()).step(x, group, y)
+    return bnn, x, y
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda bnn, x, y: bnn.predict(x),
+        lambda bnn, x, y: bnn.predict(x, samples=3),
+        lambda bnn, x, y: bnn.calibrate((x, y)),
+        lambda bnn, x, y: rfvi.Ensemble([bnn]).predict(x),
+        lambda bnn, x, y: rfvi.to_arviz(bnn, x, y),
+        lambda bnn, x, y: bnn.weight_space_model,
+        lambda bnn, x, y: bnn.predictor(),
+        lambda bnn, x, y: Predictive(bnn.model, guide=bnn.guide, num_samples=2)(x),
+    ],
+)
+def test_a_likelihood_that_took_no_part_in_training_does_not_answer(ask):
+    with pytest.raises(RuntimeError, match=r"Predictive\(model, guide=guide\)"):
+        ask(*trained_in_own_model())
+
+
+def test_the_refusal_is_saved_with_the_weights(tmp_path):
+    (bnn, x, _), fresh = trained_in_own_model(), small_bnn(likelihoods.Gaussian(noise=0.2))
+    fresh.load_state_dict(bnn.state_dict())
+    rfvi.save(bnn, tmp_path / "model.safetensors")
+    for copy in (fresh, rfvi.load(tmp_path / "model.safetensors")):
+        with pytest.raises(RuntimeError, match="trained through `latent`"):
+            copy.predict(x)
+    fresh.load_state_dict({key: value for key, value in bnn.state_dict().items() if key != "has_outside_likelihood"})
+    torch.testing.assert_close(fresh.predict(x).mean, bnn(x)[:, 0])
+
+
+def test_f_can_still_be_read_and_the_likelihood_trained_or_trusted():
+    bnn, x, y = trained_in_own_model()
+    torch.testing.assert_close(rfvi.function_draws(bnn, x).mean(0), bnn(x), atol=0.05, rtol=0)
+    torch.testing.assert_close(bnn.trust_likelihood().predict(x).mean, bnn(x)[:, 0])
+    bnn, x, y = trained_in_own_model()
+    train(bnn, x, y, steps=1)
+    torch.testing.assert_close(bnn.predict(x).mean, bnn(x)[:, 0])
+
+
+def test_only_training_in_an_own_model_counts_and_the_features_alone_are_enough():
+    bnn, model, (x, group, y) = mixed_model(priors.IsotropicPrior())
+    expected = bnn.calibrate((x, y)).predict(x).std
+    SVI(model, bnn.joined_guide(model, AutoNormal), pyro.optim.Adam({}), Trace_ELBO()).evaluate_loss(x, group, y)
+    assert torch.equal(bnn.predict(x).std, expected)
+
+    def on_features(x, y):
+        pyro.sample("y", dist.Normal(bnn.latent(x).h.sum(1), 1.0).to_event(1), obs=y)
+
+    SVI(on_features, bnn.guide, pyro.optim.Adam({}), Trace_ELBO()).step(x, y)
+    assert not bnn.calibration.fresh
+    with pytest.raises(RuntimeError, match="trained through"):
+        bnn.predict(x)

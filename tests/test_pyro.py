@@ -14,9 +14,10 @@ from pyro.nn import PyroModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_rfvi import BNN, FusedOptim, Trajectory, contexts, guides, likelihoods, priors
+from pyro_rfvi import BNN, FusedOptim, RecordedELBO, Trajectory, contexts, function_draws, guides, likelihoods, priors
+from pyro_rfvi.models import AllLayersBNN
 
-from .toys import blobs, phase_one, small_bnn, train
+from .toys import blobs, curve, phase_one, small_bnn, train
 
 
 def in_phase_two(**options):
@@ -255,3 +256,74 @@ def test_nothing_is_made_on_the_default_device():
         outputs.append(Predictive(bnn.model, guide=bnn.guide, num_samples=2)(x)["f"])
     assert all(output.device.type == "cpu" and output.isfinite().all() for output in outputs)
     assert 0 < losses[-1] < 1e3
+
+
+def calibrated():
+    """A model whose calibration does most of the work, since it has hardly trained."""
+    bnn, (x, y) = small_bnn(), blobs(200)
+    bnn.set_priors(priors.WeightPrior())
+    return bnn.calibrate_on(*bnn.read((x, y)), evidence=True), x, y
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("supplied", [False, True])
+def test_calibration_does_not_reach_the_priors_or_a_samplers_weights(parallel, supplied):
+    bnn, x, _ = calibrated()
+    assert bnn.calibration.has_evidence and bnn.calibration.scale != 1
+    samples = {"psi": torch.randn(4, 3, 9)} if supplied else None
+    draws = Predictive(bnn.model, samples, num_samples=4, parallel=parallel, return_sites=["psi", "f"])(x)
+    psi = draws["psi"].reshape(4, 3, 9)
+    torch.testing.assert_close(draws["f"].reshape(4, 200, 3), bnn.features(x) @ psi[..., :8].mT + psi[:, None, :, 8])
+
+
+def test_calibration_reaches_the_guides_weights_by_any_route():
+    bnn, x, _ = calibrated()
+    bnn.posterior.raw_scale.data.fill_(-30)
+    with torch.no_grad(), poutine.mask(mask=False):
+        replayed = poutine.replay(bnn.latent, poutine.trace(bnn.guide).get_trace(x))(x).f / bnn.calibration.scale
+    for f in (
+        replayed,
+        Predictive(bnn.model, guide=bnn.guide, num_samples=2)(x)["f"][0, 0],
+        Predictive(bnn.model, guide=bnn.guide, num_samples=2, parallel=True)(x)["f"][0, 0],
+        Predictive(bnn.model, Predictive(bnn.guide, num_samples=2)(x))(x)["f"][0, 0],
+    ):
+        torch.testing.assert_close(f.softmax(-1), bnn.predict(x).probs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [BNN, AllLayersBNN])
+def test_draws_from_a_prior_are_the_same_before_and_after_calibration(kind):
+    bnn, (x, y) = kind(small_bnn().backbone, 8, likelihoods.Categorical(3), 96), blobs()
+
+    def draws():
+        torch.manual_seed(0)
+        return Predictive(bnn.model, num_samples=3)(x), function_draws(bnn, x, priors.IsotropicPrior(), draws=3)
+
+    before = draws()
+    assert bnn.calibrate((x, y)).calibration.scale != 1
+    torch.testing.assert_close(draws(), before, rtol=0, atol=0)
+
+
+def test_scoring_leaves_the_shape_of_the_answers_alone():
+    bnn, (x, y) = small_bnn(likelihoods.Gaussian()), curve()
+    svi = SVI(bnn.model, bnn.guide, pyro.optim.Adam({}), TraceMeanField_ELBO())
+    for trained, scored in ((y, y[:, None]), (y[:, None], y)):
+        svi.step(x, trained)
+        assert svi.evaluate_loss(x, scored) == pytest.approx(svi.evaluate_loss(x, trained))
+        svi.evaluate_loss(x, scored)
+        Predictive(bnn.model, guide=bnn.guide, num_samples=1)(x, scored)
+        assert bnn.calibrate((x, scored)).predict(x).mean.shape == trained.shape
+
+
+def test_the_model_and_guide_keep_their_identity_without_keeping_the_network():
+    bnn, (x, y) = small_bnn(), blobs()
+    assert bnn.model is bnn.model and bnn.guide is bnn.guide
+    assert copy.deepcopy(bnn).model is not bnn.model
+    elbo, calls = RecordedELBO(bnn), []
+    bnn.backbone.register_forward_hook(lambda *_: calls.append(1))
+    for _ in range(3):
+        elbo.loss_and_grads(bnn.model, bnn.guide, x, y)
+    assert len(calls) == 1
+    bnn = small_bnn()
+    reference = weakref.ref(bnn.model.owner)
+    del bnn
+    assert reference() is None

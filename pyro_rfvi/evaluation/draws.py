@@ -1,4 +1,4 @@
-"""Draws from the posterior and from a prior at given inputs, calibrated and in the user's units."""
+"""Draws from the posterior and from a prior at given inputs, in the user's units. The posterior's are calibrated."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,7 +50,7 @@ def function_draws(
 ) -> Tensor:
     """Draws of f (draws, B, K) at the inputs x, on the CPU, from the posterior or else from `prior`.
 
-    f holds calibrated logits, log rates, or a regression's mean in the targets' units.
+    f holds logits, log rates, or a regression's mean in the targets' units. Calibration applies to the posterior's.
 
     :param outputs: the numbers or class names of the K outputs to keep; by default all.
     """
@@ -109,10 +109,11 @@ def posterior_draws(
     head, likelihood = bnn.calibrated_head(), bnn.likelihood
     size = sum(map(len, batches))
     if y is not None:
+        bnn.check_likelihood()
         y = as_columns(y, likelihood.width, size)
         likelihood.check(y)
     rows = [*outputs, *range(likelihood.num_functions, likelihood.num_outputs)] if keep_psi else []
-    table = _Table(bnn, number, size, outputs, y, len(rows) * head.loc.shape[1])
+    table = _Table(bnn, number, size, outputs, bnn.calibration.factors()[0], y, len(rows) * head.loc.shape[1])
     psi = head.loc.new_empty(number, len(rows), head.loc.shape[1], device="cpu")
     with seeded(seed, head.loc.device):
         for draws in _slices(number, max(head.loc.numel(), len(head.loc) * max(map(len, batches)))):
@@ -129,7 +130,7 @@ def prior_draws(
 ) -> Draws:
     """`number` draws from p(f): independent at each point for a pointwise prior, and joint within a batch otherwise.
 
-    Priors do not act on the noise, so simulated targets have the fitted noise.
+    Priors do not act on the noise, so simulated targets have the fitted noise, uncalibrated.
     """
     head, width = Head(bnn.posterior.loc), bnn.likelihood.num_functions
     prior.check(head.first(width))
@@ -156,13 +157,20 @@ class _Table:
     """Keeps what `Draws` needs of the network's outputs, block by block. Nothing else is of the full size."""
 
     def __init__(
-        self, bnn: BNN, number: int, size: int, outputs: Sequence[int], y: Tensor | None = None, weights: int = 0
+        self,
+        bnn: BNN,
+        number: int,
+        size: int,
+        outputs: Sequence[int],
+        scale: Tensor | float = 1.0,
+        y: Tensor | None = None,
+        weights: int = 0,
     ) -> None:
         if number < 1:
             raise ValueError(f"draws must be at least 1, got {number}.")
         per_draw = weights + size * (len(outputs) + bnn.likelihood.width * (1 if y is None else 3))
         check_limit(number * per_draw, MAX_DRAWN, "numbers to draw", "ask for fewer draws, inputs or outputs")
-        self.likelihood, self.scale = bnn.likelihood, bnn.calibration.factors()[0]
+        self.likelihood, self.scale = bnn.likelihood, scale
         self.shape, self.outputs, self.observed = (number, size), list(outputs), y
         self.columns: dict[str, Tensor] = {}
 

@@ -16,7 +16,6 @@ from ..priors import Prior, WeightPrior
 from ..priors.base import check_positive
 from . import sites
 from .bnn import BNN
-from .parameters import register_parameters
 from .sampled import SampledNetwork, flatten, unflatten
 
 _NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -42,8 +41,9 @@ class AllLayersBNN(SampledNetwork, BNN):
         *,
         prior_std: float = 1.0,
         draws: int = 30,
+        name: str | None = None,
     ) -> None:
-        super().__init__(backbone, num_features, likelihood, num_data)
+        super().__init__(backbone, num_features, likelihood, num_data, name=name)
         check_positive(prior_std=prior_std, draws=draws)
         self.prior_std, self.num_draws = prior_std, draws
         norms = [layer for layer in backbone.modules() if isinstance(layer, _NORMALISATIONS)]
@@ -80,10 +80,11 @@ class AllLayersBNN(SampledNetwork, BNN):
     def _model(self, x: Any, y: Any = None) -> Tensor:
         x, loc = self.as_inputs(x), self.posterior.loc
         prior = dist.Normal(loc.new_zeros(()), self.prior_std, validate_args=False)
-        theta = pyro.sample("theta", prior.expand(self.all_layers.raw_scale.shape).to_event(1))
-        psi = pyro.sample("psi", self.weight_prior().weights(loc))
+        theta = pyro.sample(self.prefix + "theta", prior.expand(self.all_layers.raw_scale.shape).to_event(1))
+        p_psi = self.weight_prior().weights(loc)
         if sites.predicting():
-            return self._predictive(theta, psi, x, y)
+            return self._predictive(theta, p_psi, x, y)
+        psi = pyro.sample(self.prefix + "psi", p_psi)
         if theta.ndim > 1:
             raise ValueError("Each draw of the weights needs its own backbone pass: set vectorize_particles=False.")
         # Evaluating the loss is not training, and must leave BatchNorm's statistics alone.
@@ -92,10 +93,12 @@ class AllLayersBNN(SampledNetwork, BNN):
         f = Head(psi).mean(batch.features)
         if f.requires_grad:
             f.register_hook(lambda _: self.calibration.expire())
-        return sites.observe(self.likelihood, f, y, self.num_data)
+        return sites.observe(self.prefix, self.likelihood, f, y, self.num_data)
 
     def _guide(self, x: Any, y: Any = None) -> None:
-        if not sites.predicting():
-            register_parameters(self, self._pyro_name)
-        pyro.sample("theta", self.all_layers(self._mean()))
-        pyro.sample("psi", self.posterior().weights())
+        pyro.sample(self.prefix + "theta", self.all_layers(self._mean()))
+        if sites.predicting():
+            sites.send_weights(self.prefix, self.posterior().weights())
+            return
+        self._register_parameters()
+        pyro.sample(self.prefix + "psi", self.posterior().weights())

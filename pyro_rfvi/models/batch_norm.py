@@ -43,8 +43,9 @@ class TrainingRowsOnly(TorchFunctionMode):
         if count < 2:
             raise ValueError(f"BatchNorm needs at least 2 values for each channel, got {count}: use larger batches.")
         mean, variance = _Moments.apply(x, size, running_mean.dtype)
-        running_mean.lerp_(mean.detach(), momentum)
-        running_variance.lerp_(variance.detach() * (count / (count - 1)), momentum)
+        # Through `data`, as BatchNorm's own kernel does it: an earlier pass's graph may hold these tensors.
+        running_mean.data.lerp_(mean.detach(), momentum)
+        running_variance.data.lerp_(variance.detach() * (count / (count - 1)), momentum)
 
         # The fused kernel takes its statistics as constants, so their gradients go through its weight and bias.
         slope = (variance + eps).rsqrt() * (1 if weight is None else weight)

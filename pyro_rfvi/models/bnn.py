@@ -19,13 +19,16 @@ from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..modes import evaluating
 from ..networks import cut_head
+from ..predictions import Prediction
 from ..priors import Prior, WeightPrior
 from ..priors.base import Term
 from . import sites
 from .batch_norm import TrainingRowsOnly
 from .joined import JoinedGuide
 from .last_layer import LastLayerNetwork
+from .names import scoped
 from .parameters import register_parameters
+from .recomputation import recomputable
 from .weight_space import WeightSpaceModel
 
 
@@ -60,6 +63,7 @@ class BNN(LastLayerNetwork, PyroModule):
     :param num_data: N, the size of the training set.
     :param posterior: the family of q(Ψ), a class from `guides`.
     :param weight_noise: EB-VI's σ. While priors are set, each step adds this much Gaussian noise to all weights.
+    :param name: prefixes its sites and parameters, as in "name.f", so that one Pyro model can hold several.
 
     Example::
 
@@ -70,8 +74,10 @@ class BNN(LastLayerNetwork, PyroModule):
 
     The sites in training are `h` (B, H), `f` (B, Q), `y` in the plate `data`, and for the i-th prior
     `f_context_i` in the plate `context_i`, or `psi` for a `WeightPrior`. Under `Predictive` they are `psi`
-    (Q, H + 1), `f` and `y`, with calibration applied, and each draw is a whole function.
+    (Q, H + 1), `f` and `y`, and each draw is a whole function. Calibration applies to `guide`'s draws alone.
     """
+
+    has_outside_likelihood: Tensor
 
     def __init__(
         self,
@@ -82,11 +88,17 @@ class BNN(LastLayerNetwork, PyroModule):
         *,
         posterior: type[Point] = MeanField,
         weight_noise: float = 0.0,
+        name: str | None = None,
     ) -> None:
         super().__init__(backbone, num_features, likelihood, posterior)
         if num_data < 1 or not weight_noise >= 0:
             raise ValueError(f"Expected num_data >= 1 and weight_noise >= 0, got {num_data} and {weight_noise}.")
-        self.num_data, self.weight_noise = num_data, weight_noise
+        if name is not None and not (isinstance(name, str) and name):
+            raise ValueError(f'name must be a string such as "a", or None, got {name!r}.')
+        self.num_data, self.weight_noise, self.name = num_data, weight_noise, name
+        # Whether the last step trained f for a likelihood of the user's, through `latent`.
+        self.register_buffer("has_outside_likelihood", torch.zeros_like(self.bayesian))
+        self._parent_context: Any = None
         self.autocast: torch.dtype | None = None  # a lower precision for the backbone in training steps
         self.compiler: str | None = None  # a `torch.compile` backend for the backbone in training steps
         # Priors are settings of training, as the optimiser is: a plain tuple keeps them out of the state_dict.
@@ -115,9 +127,25 @@ class BNN(LastLayerNetwork, PyroModule):
                 f"{likelihood.num_outputs}: resize the network's last layer, or change the likelihood."
             )
         bnn._follow(linear.weight)
-        with torch.no_grad():
-            bnn.posterior.loc.copy_(Head.of_linear(linear).loc)
+        bnn._start_from(linear)
         return bnn
+
+    @torch.no_grad()
+    def _start_from(self, linear: nn.Linear) -> None:
+        self.posterior.loc.copy_(Head.of_linear(linear).loc)
+
+    def forward(self, x: Any) -> Tensor:
+        """The mean outputs (B, Q), as a plain network gives them: logits, log rates, or values in the targets' units.
+
+        They are differentiable and uncalibrated, and dropout and BatchNorm follow the module's mode.
+        """
+        if self._parent_context is not None and self._parent_context.active:
+            self._register_parameters()  # as a PyroModule does for its plain layers
+        x = self.as_inputs(x)
+        f = Head(self.posterior.loc).mean(self._as_features(inputs.call(self.backbone, x), x))
+        if self.training and f.requires_grad:
+            f.register_hook(lambda _: self.calibration.expire())
+        return self.likelihood.in_user_units(f)
 
     def set_priors(self, *priors: Prior) -> None:
         """Replace all priors. With none, training and prediction use the point estimate."""
@@ -135,67 +163,114 @@ class BNN(LastLayerNetwork, PyroModule):
     @property
     def model(self) -> sites.Program:
         """`model(x, y=None)`. Run it with `guide`, or alone."""
-        return sites.Program(self, self._model)
+        return sites.program(self, "_model")
 
     @property
     def guide(self) -> sites.Program:
         """`guide(x, y=None)`."""
-        return sites.Program(self, self._guide)
+        return sites.program(self, "_guide")
 
     @property
     def weight_space_model(self) -> WeightSpaceModel:
         """`model(x, y=None)` with Ψ as its only latent and the backbone fixed, for autoguides and NUTS."""
         return WeightSpaceModel(self)
 
-    def joined_guide(self, model: Callable[..., Any], autoguide: Callable[..., Any]) -> JoinedGuide:
-        """A guide for a model of your own that calls `latent`: ours for the network, `autoguide` for the rest."""
-        return JoinedGuide(self, model, autoguide)
+    def joined_guide(self, model: Callable[..., Any], autoguide: Callable[..., Any], *others: "BNN") -> JoinedGuide:
+        """A guide for a model of your own that calls `latent`: ours for the network, `autoguide` for the rest.
+
+        :param others: any further networks that the model runs on the same inputs, in its order.
+        """
+        return JoinedGuide([self, *others], model, autoguide)
 
     def latent(self, x: Any) -> Latent:
-        """Draw f under the priors, inside a Pyro model. Call it once, outside any plate and before other latents."""
-        x = self.as_inputs(x)
+        """Draw f under the priors, inside a Pyro model. Call it once, outside any plate and before other latents.
+
+        Your likelihood then gives f its meaning, so after training, `predict` and `calibrate` refuse.
+        """
         if sites.predicting():
-            h, profile = self.features_and_profile(x)
-            psi = pyro.sample("psi", self.weight_prior().weights(self.posterior.loc))
-            f = Head(sites.per_plate(psi)).mean(h) + self.calibration.evidence(h, profile)
-            pyro.deterministic("f", self.likelihood.in_user_units(f, self.calibration.factors()[0]), event_dim=2)
-            return Latent(f, h)
+            return self._whole_function(x)[0]
+        f, h = self._under_priors(x)
+        for value in (f, h):
+            if value.requires_grad:
+                value.register_hook(self._on_outside_backward)
+        return Latent(sites.per_plate(f), h)
+
+    def check_likelihood(self) -> None:
+        """Raise if f was trained for another likelihood than this network's own."""
+        if self.has_outside_likelihood:
+            raise RuntimeError(
+                "This network was trained through `latent`, under your model's likelihood, so its own would give wrong "
+                "answers. Predict with Predictive(model, guide=guide), or read f from bnn(x) or function_draws. If "
+                "your model observes y just as bnn.likelihood.distribution(f) does, call bnn.trust_likelihood()."
+            )
+
+    def predictor(self) -> nn.Module:
+        self.check_likelihood()
+        return super().predictor()
+
+    def trust_likelihood(self) -> Self:
+        """Say that the model of your own that trained this network observes y as `likelihood` does."""
+        self.has_outside_likelihood.fill_(False)
+        return self
+
+    def _model(self, x: Any, y: Any = None) -> Tensor:
+        if not sites.predicting():
+            f = sites.per_plate(self._under_priors(x).f)
+            return sites.observe(self.prefix, self.likelihood, f, y, self.num_data)
+        self.check_likelihood()
+        (f, _), scale = self._whole_function(x)
+        return sites.observe(self.prefix, self.likelihood, f, y, self.num_data, scale)
+
+    def _whole_function(self, x: Any) -> tuple[Latent, Tensor | float]:
+        """The sites `psi` and `f` under `Predictive`, and the likelihood's scale for that Ψ."""
+        h, profile = self.features_and_profile(x)
+        psi, is_fitted = sites.receive_weights(self.prefix, self.weight_prior().weights(self.posterior.loc))
+        f = Head(sites.per_plate(psi)).mean(h)
+        scale: Tensor | float = 1.0
+        if is_fitted:
+            f, scale = f + self.calibration.evidence(h, profile), self.calibration.factors()[0]
+        pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
+        return Latent(f, h), scale
+
+    def _under_priors(self, x: Any) -> Latent:
+        """The model's sites in training, but for `y`."""
+        x, prefix = self.as_inputs(x), self.prefix
 
         def alone() -> Step:
             with evaluating(self.backbone):
                 return self._step(x, None)
 
-        h, step = sites.receive("h", (inputs.count(x), self.num_features), self.posterior.loc, alone)
-        f = pyro.sample("f", sites.Computed(step.q_f.rsample, h, step.q_f.shape()))
+        h, step = sites.receive(prefix + "h", (inputs.count(x), self.num_features), self.posterior.loc, alone)
+        f = pyro.sample(prefix + "f", sites.Computed(step.q_f.rsample, h, step.q_f.shape()))
         for index, term in step.terms.items():
-            sites.declare(index, term, term.p, h.device)
+            sites.declare(prefix, index, term, term.p, h.device)
             log_factor = self.priors[index].weight_factor(self._trainable_weights())
             if log_factor is not None:
-                pyro.factor(f"weights_{index}", log_factor)
-        return Latent(sites.per_plate(f), h)
-
-    def _model(self, x: Any, y: Any = None) -> Tensor:
-        f = self.latent(x).f
-        scale = self.calibration.factors()[0] if sites.predicting() else 1.0
-        return sites.observe(self.likelihood, f, y, self.num_data, scale)
+                pyro.factor(f"{prefix}weights_{index}", log_factor)
+        return Latent(f, h)
 
     def _guide(self, x: Any, y: Any = None) -> None:
+        prefix = self.prefix
         if sites.predicting():
-            pyro.sample("psi", self.calibrated_head().weights())
+            sites.send_weights(prefix, self.calibrated_head().weights())
             return
         if y is None and torch.is_grad_enabled() and any(prior.relative for prior in self.priors):
             raise ValueError("A relative kl_weight needs y under the BNN's own likelihood: pass y, or use a number.")
         inputs.check_step(x)
-        register_parameters(self, self._pyro_name)
+        self._register_parameters()
         # Evaluating the loss is not training, and must leave BatchNorm's statistics alone.
         with nullcontext() if torch.is_grad_enabled() else evaluating(self.backbone):
             step = self._step(self.as_inputs(x), y)
-        sites.send("h", step)
-        f = pyro.sample("f", step.q_f.to_event(1).mask(False))
+        sites.send(prefix + "h", step)
+        f = pyro.sample(prefix + "f", step.q_f.to_event(1).mask(False))
         for index, term in step.terms.items():
-            sites.declare(index, term, term.q, f.device)
+            sites.declare(prefix, index, term, term.q, f.device)
         if f.requires_grad:
             f.register_hook(self._on_backward)
+
+    def _register_parameters(self) -> None:
+        scope, named = scoped(""), self.named_parameters(self.name or self._pyro_name)
+        register_parameters(self, ((scope + name, parameter) for name, parameter in named))
 
     def _step(self, x: Inputs, y: Any) -> Step:
         priors = {index: prior for index, prior in enumerate(self.priors) if prior.kl_weight != 0}
@@ -218,11 +293,13 @@ class BNN(LastLayerNetwork, PyroModule):
         rows = inputs.concatenate([x, *extras.values()])
         lower = self.autocast is not None and self.backbone.training
         call = _compiled_call(self.compiler) if self.compiler and self.backbone.training else inputs.call
-        with (
-            TrainingRowsOnly(size, inputs.count(rows)) if extras else nullcontext(),
-            torch.autocast(self.posterior.loc.device.type, self.autocast) if lower else nullcontext(),
-        ):
-            h = self._as_features(call(self.backbone, rows, weights), rows)
+        rows_only = TrainingRowsOnly(size, inputs.count(rows)) if extras else None
+
+        def run() -> Tensor:
+            with torch.autocast(self.posterior.loc.device.type, self.autocast) if lower else nullcontext():
+                return self._as_features(call(self.backbone, rows), rows)
+
+        h = recomputable(run, self.backbone, rows_only, weights, self.posterior.loc) if extras or weights else run()
         parts = h.split([size, *map(inputs.count, extras.values())]) if extras else (h,)
         batch = Points(parts[0], x, width)
         new = {
@@ -246,19 +323,33 @@ class BNN(LastLayerNetwork, PyroModule):
     def _on_backward(self, gradient: Tensor) -> None:
         self.calibration.expire()
         self.bayesian.fill_(bool(self.priors))
+        self.has_outside_likelihood.fill_(False)
+
+    def _on_outside_backward(self, gradient: Tensor) -> None:
+        """It runs after the guide's `_on_backward`, which was registered first."""
+        self._on_backward(gradient)
+        self.has_outside_likelihood.fill_(True)
+
+    def _through(self, head: Head, x: Inputs) -> Prediction:
+        self.check_likelihood()
+        return super()._through(head, x)
 
     def weight_prior(self) -> WeightPrior:
         """The `WeightPrior` that is set, or else N(0, 1): what `model` draws Ψ from when nothing supplies it."""
         return next((prior for prior in self.priors if isinstance(prior, WeightPrior)), None) or WeightPrior()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for prior in self.priors:
-            prior._apply(fn)
-        return super()._apply(fn, recurse)
+    def _precise_parts(self) -> list[nn.Module]:
+        return [*super()._precise_parts(), *self.priors]
 
-    def __call__(self, x: Any, y: Any = None) -> Tensor:
-        """Run `model`, outside the PyroModule context that would put the weights in the global store's hands."""
-        return self._model(x, y)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "bayesian" in state_dict:  # version 1 lacks the flag
+            state_dict.setdefault(prefix + "has_outside_likelihood", torch.zeros_like(state_dict[prefix + "bayesian"]))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As any module's, outside the PyroModule context that would put the weights in the global store's hands."""
+        return nn.Module.__call__(self, *args, **kwargs)
 
     def _pyro_set_supermodule(self, name: str, context: Any) -> None:
-        self._pyro_name = name  # a parent's name prefixes the parameters, and its context stays its own
+        """A parent's name prefixes the parameters, and its context stays its own."""
+        self._pyro_name, self._parent_context = name, context

@@ -1,18 +1,19 @@
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pyro import poutine
 from torch import nn
 
-_OUR_SITES = re.compile(r"h|f|psi|(context|f_context|weights)_\d+")
+_OUR_SITES = r"h|f|psi|(context|f_context|weights)_\d+"
 
 
 class JoinedGuide(nn.Module):
-    """A `BNN`'s guide for the network's sites, followed by an autoguide for all other latents of `model`.
+    """Each `BNN`'s guide for its own sites, followed by an autoguide for all other latents of `model`.
 
-    The model's first argument must be the inputs that it passes to `bnn.latent`. `auto` is the autoguide.
-    The names `h`, `f`, `psi`, and `context_i`, `f_context_i` and `weights_i` for numbers i, are taken.
+    The model's first argument must be the inputs that it passes to each `latent`. `auto` is the autoguide.
+    The names `h`, `f`, `psi`, and `context_i`, `f_context_i` and `weights_i` for numbers i, are taken, after
+    each network's prefix.
 
     Example::
 
@@ -25,11 +26,13 @@ class JoinedGuide(nn.Module):
         guide = bnn.joined_guide(model, AutoNormal)
     """
 
-    def __init__(self, bnn: Any, model: Callable[..., Any], autoguide: Callable[..., Any]) -> None:
+    def __init__(self, networks: Sequence[Any], model: Callable[..., Any], autoguide: Callable[..., Any]) -> None:
         super().__init__()
-        self.bnn = bnn
-        self.auto = autoguide(poutine.block(model, hide_fn=lambda site: bool(_OUR_SITES.fullmatch(site["name"] or ""))))
+        self.bnn, self.others = networks[0], nn.ModuleList(networks[1:])
+        ours = re.compile(f"({'|'.join(re.escape(bnn.prefix) for bnn in networks)})({_OUR_SITES})")
+        self.auto = autoguide(poutine.block(model, hide_fn=lambda site: bool(ours.fullmatch(site["name"] or ""))))
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        self.bnn.guide(x)
+        for bnn in (self.bnn, *self.others):
+            bnn._guide(x)
         return self.auto(x, *args, **kwargs)

@@ -1,8 +1,9 @@
 """A network with a Bayesian last layer, as far as predicting goes."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,22 @@ from ..head import Head
 from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..modes import evaluating
+from ..networks.standardize import input_like
+from ..precision import FullPrecision
 from ..predictions import Prediction
-from ..profile import profiled_layers, profiling
+from ..profile import convolutions, profiled_layers, profiling
 from .predictor import Predictor
 
 
-class LastLayerNetwork(Predictor):
+class _FullPrecisionParts(FullPrecision, nn.ModuleList):
+    """Modules of any kind, to be cast as `FullPrecision` ones are."""
+
+
+class LastLayerNetwork(Predictor, FullPrecision):
     """The half of `BNN` that needs no Pyro: x → backbone → h → Ψ → f → likelihood."""
 
     bayesian: Tensor
+    name: str | None = None
 
     def __init__(self, backbone: nn.Module, num_features: int, likelihood: Likelihood, posterior: type[Point]) -> None:
         super().__init__()
@@ -37,6 +45,24 @@ class LastLayerNetwork(Predictor):
         self.posterior = posterior(likelihood.num_outputs, num_features)
         self.register_buffer("bayesian", torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
         self._follow(next(backbone.parameters(), self.posterior.loc))
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its Pyro sites begin with."""
+        return f"{self.name}." if self.name else ""
+
+    @property
+    def profiled(self) -> tuple[nn.Conv2d, ...]:
+        """The convolutions whose channels calibration reads.
+
+        They are kept as positions among the backbone's convolutions, which hold for a copy or a wrapper of it too.
+        """
+        layers = convolutions(self.backbone) if self._profiled else []
+        return tuple(layers[index] for index in self._profiled if index < len(layers))
+
+    @profiled.setter
+    def profiled(self, layers: Iterable[nn.Conv2d]) -> None:
+        self._profiled = tuple(map(convolutions(self.backbone).index, layers))
 
     @torch.no_grad()
     def predict(self, x: Data, *, batch_size: int | None = None, samples: int | None = None, seed: int = 0) -> Any:
@@ -82,30 +108,32 @@ class LastLayerNetwork(Predictor):
         return self.head().widened(factor)
 
     def as_inputs(self, x: Any) -> Inputs:
-        """A batch as tensors on the backbone's device, and in its dtype."""
-        return inputs.move(x, next(self.backbone.parameters(), self.posterior.loc))
+        """A batch as tensors on the backbone's device, and in the dtype that it takes."""
+        like = input_like(self.backbone)
+        return inputs.move(x, self.posterior.loc if like is None else like)
 
-    def _through(self, head: Head, x: Inputs, weights: dict[str, Tensor] | None = None) -> Prediction:
-        h, profile = self._profiled_features(x, weights)
+    def _through(self, head: Head, x: Inputs) -> Prediction:
+        h, profile = self._profiled_features(x)
         shape = (-1, h.shape[-2], self.likelihood.num_outputs)
         prediction = self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
         return prediction if profile is None else replace(prediction, profile=profile)
 
-    def _profiled_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> tuple[Tensor, Tensor | None]:
-        if not self.profiled:
-            return self._checked_features(x, weights), None
+    def _profiled_features(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        layers = self.profiled
+        if not layers:
+            return self._checked_features(x), None
         x = self.as_inputs(x)
         if any(tensor.ndim > 4 for tensor in inputs.tensors(x)):  # clips, whose frames may be folded into the batch
-            return self._checked_features(x, weights), None
-        with profiling(self.profiled, inputs.count(x)) as moments:
-            h = self._checked_features(x, weights)
+            return self._checked_features(x), None
+        with profiling(layers, inputs.count(x)) as moments:
+            h = self._checked_features(x)
         return h, torch.cat(list(moments.values()), dim=1).to(h) if moments else None
 
-    def _checked_features(self, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
+    def _checked_features(self, x: Inputs) -> Tensor:
         x = self.as_inputs(x)
         inputs.check(x, self.recipe.get("input_shape"))
         try:
-            h = self._as_features(inputs.call(self.backbone, x, weights), x)
+            h = self._as_features(inputs.call(self.backbone, x), x)
         except RuntimeError as error:
             error.add_note(f"The backbone was given a batch of {inputs.describe(x)}. Is that what it was trained on?")
             raise
@@ -129,10 +157,21 @@ class LastLayerNetwork(Predictor):
             )
         return h.to(self.posterior.loc.dtype)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.half()` and `.bfloat16()` lower the backbone alone."""
+        if recurse:
+            self.backbone._apply(fn)
+            _FullPrecisionParts(self._precise_parts())._apply(fn)
+        return super()._apply(fn, recurse=False)
+
+    def _precise_parts(self) -> list[nn.Module]:
+        return [part for part in self.children() if part is not self.backbone]
+
     def _follow(self, weight: Tensor) -> None:
         """Put all but the backbone on the device of `weight`, and in its dtype if that is float32 or finer."""
         dtype = torch.promote_types(weight.dtype, torch.float32)
         for part in (self.posterior, self.calibration):
             part.to(weight.device, dtype)
         self.likelihood.to(weight.device, dtype if dtype == torch.float64 else None)
-        self.bayesian = self.bayesian.to(weight.device)
+        for name, flag in list(self.named_buffers(recurse=False)):
+            setattr(self, name, flag.to(weight.device))

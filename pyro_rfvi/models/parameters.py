@@ -6,12 +6,15 @@ store is pointed at it.
 """
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import pyro
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import constraints
+
+from .names import check_unused
 
 _stored: weakref.WeakKeyDictionary[nn.Module, set[Tensor]] = weakref.WeakKeyDictionary()
 
@@ -24,29 +27,34 @@ def _announce(label: str, parameter: Tensor, **options: Any) -> Tensor:
     return alias
 
 
-def register_parameters(module: nn.Module, prefix: str) -> None:
-    """Declare each trainable parameter as a Pyro param site, under its name in `module`."""
+def register_parameters(owner: nn.Module, parameters: Iterable[tuple[str, Tensor]]) -> None:
+    """Declare each trainable one of the named `parameters` as a Pyro param site, for as long as `owner` lives."""
     store = pyro.get_param_store()
-    for name, parameter in module.named_parameters(prefix):
+    for name, parameter in parameters:
         if parameter.requires_grad:
             if store._params.get(name) is not parameter:
+                check_unused(name)
                 store.set_state({"params": {name: parameter}, "constraints": {name: constraints.real}})
-                _remember(module, parameter)
+                _remember(owner, parameter)
             _announce(name, parameter, constraint=constraints.real, name=name)
 
 
-def _remember(module: nn.Module, parameter: Tensor) -> None:
-    if module not in _stored:
-        _stored[module] = set()
-        weakref.finalize(module, _release, _stored[module])
-    _stored[module].add(parameter)
+def _remember(owner: nn.Module, parameter: Tensor) -> None:
+    if owner not in _stored:
+        _stored[owner] = set()
+        weakref.finalize(owner, _release, _stored[owner])
+    _stored[owner].add(parameter)
 
 
 def _release(parameters: set[Tensor]) -> None:
-    """Take a deleted module's parameters out of the store, which would otherwise keep them alive."""
+    """Take a deleted module's parameters out of the store, which would otherwise keep them alive.
+
+    They go under all their names. A module that shares them, and lives on, puts them back at its next step.
+    """
     store = pyro.get_param_store()
+    for name, parameter in store._params.copy().items():
+        if parameter in parameters:
+            store._params.pop(name, None)
+            store._constraints.pop(name, None)
     for parameter in parameters:
-        name = store.param_name(parameter)
-        if name is not None and store._params.get(name) is parameter:
-            del store[name]
         store._param_to_name.pop(parameter, None)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -85,11 +86,12 @@ class SampledNetwork(LastLayerNetwork):
     def _features_at(self, theta: Tensor, x: Inputs) -> Tensor:
         return inputs.call(self.backbone_at(theta), x).to(self.posterior.loc.dtype)
 
-    def _predictive(self, theta: Tensor, psi: Tensor, x: Inputs, y: Any) -> Tensor:
-        """Declare the sites `f` and `y`, calibrated, for θ (..., size) and Ψ (..., Q, H + 1)."""
+    def _predictive(self, theta: Tensor, p_psi: dist.TorchDistribution, x: Inputs, y: Any) -> Tensor:
+        """Declare the sites `psi`, `f` and `y` for θ (..., size). Calibration applies if the guide gave Ψ."""
+        psi, is_fitted = sites.receive_weights(self.prefix, p_psi)
         rows = theta.reshape(theta.shape[:-1].numel(), theta.shape[-1])
         h = torch.stack([self._features_at(row, x) for row in rows])
         f = sites.per_plate(Head(psi).mean(h.reshape(*theta.shape[:-1], *h.shape[1:])))
-        scale = self.calibration.factors()[0]
-        pyro.deterministic("f", self.likelihood.in_user_units(f, scale), event_dim=2)
-        return sites.observe(self.likelihood, f, y, inputs.count(x), scale)
+        scale = self.calibration.factors()[0] if is_fitted else 1.0
+        pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
+        return sites.observe(self.prefix, self.likelihood, f, y, inputs.count(x), scale)

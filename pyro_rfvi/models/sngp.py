@@ -1,7 +1,7 @@
 """The spectral-normalised neural Gaussian process (Liu et al., 2020)."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -92,13 +92,14 @@ class SNGP(BNN):
         ridge: float = 1.0,
         lengthscale: float | None = None,
         amplitude: float | None = None,
+        name: str | None = None,
     ) -> None:
         lengthscale = math.sqrt(num_features) if lengthscale is None else lengthscale
         if amplitude is None:
             amplitude = 8.0 if likelihood.is_discrete else 1.0
         check_positive(spectral_bound=spectral_bound, ridge=ridge, lengthscale=lengthscale, amplitude=amplitude)
         features = RandomFeatures(backbone, num_features, num_random_features, lengthscale, amplitude)
-        super().__init__(features, num_random_features, likelihood, num_data, posterior=Laplace)
+        super().__init__(features, num_random_features, likelihood, num_data, posterior=Laplace, name=name)
         bound_spectral_norms(backbone, spectral_bound)
         loc = self.posterior.loc
         features.frequencies, features.phases = features.frequencies.to(loc), features.phases.to(loc)
@@ -133,12 +134,16 @@ class SNGP(BNN):
         self.calibration.expire()
         return self
 
+    def _start_from(self, linear: nn.Linear) -> None:
+        """The Gaussian process replaces the network's last layer, whose weights mean nothing to random features."""
+        self.backbone.to(linear.weight.device)
+
     @property
     def _mean_field(self) -> type[_Classes | _Labels]:
         return _Classes if isinstance(self.likelihood, Categorical) else _Labels
 
-    def _through(self, head: Head, x: Inputs, *args: Any, **kwargs: Any) -> Prediction:
-        p = super()._through(head, x, *args, **kwargs)
+    def _through(self, head: Head, x: Inputs) -> Prediction:
+        p = super()._through(head, x)
         if not self.likelihood.is_discrete:
             return p
         return self._mean_field(loc=p.loc, variance=p.variance, features=p.features, profile=p.profile, flat=p.flat)

@@ -11,6 +11,7 @@ from .. import inputs
 from ..guides import SWAG, Point
 from ..inputs import Inputs
 from ..likelihoods import Likelihood
+from . import sites
 from .sampled import SampledNetwork, flatten
 
 
@@ -70,15 +71,14 @@ class SWAGNetwork(SampledNetwork):
         loc = self.posterior.loc.detach()
         last = flatten(self.random_tensors().values(), loc).detach()
         theta = pyro.sample("theta", dist.Delta(last, event_dim=1).mask(False))
-        psi = pyro.sample("psi", dist.Delta(loc, event_dim=2).mask(False))
-        return self._predictive(theta, psi, self.as_inputs(x), y)
+        return self._predictive(theta, dist.Delta(loc, event_dim=2).mask(False), self.as_inputs(x), y)
 
     def guide(self, x: Any, y: Any = None) -> None:
         """One of the stored draws, at random."""
         uniform = dist.Categorical(logits=self.psis.new_zeros(self.num_draws))
         index = pyro.sample("draw", uniform.mask(False), infer={"is_auxiliary": True})
         pyro.sample("theta", dist.Delta(self.thetas[index], event_dim=1))
-        pyro.sample("psi", dist.Delta(self.psis[index], event_dim=2))
+        sites.send_weights(self.prefix, dist.Delta(self.psis[index], event_dim=2))
 
     def _iterate(self) -> Tensor:
         return flatten([*self._weights().values(), self.posterior.loc], self.posterior.loc).detach()

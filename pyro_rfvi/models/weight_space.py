@@ -24,6 +24,7 @@ class WeightSpaceModel:
 
     def __init__(self, bnn: Any) -> None:
         self.bnn = bnn
+        bnn.check_likelihood()
         self._acting_priors()
         self.likelihood = copy.deepcopy(bnn.likelihood).requires_grad_(False)
 
@@ -35,7 +36,7 @@ class WeightSpaceModel:
         is_flat = bool(acting) and len(in_function_space) == len(acting)
         # A power of a normal density is a narrower one. TraceMeanField_ELBO would ignore a scale on the model alone.
         tempered = WeightPrior(weight_prior.std / (weight_prior.site_scale(bnn.num_data) or 1.0) ** 0.5)
-        psi = pyro.sample("psi", tempered.weights(loc).mask(not is_flat))
+        psi = pyro.sample(bnn.prefix + "psi", tempered.weights(loc).mask(not is_flat))
         head = Head(sites.per_plate(psi))
 
         with seeded(0, loc.device):
@@ -43,11 +44,12 @@ class WeightSpaceModel:
                 batch, points = bnn.context_points(bnn.as_inputs(x), in_function_space)
             terms = {index: prior.term(head, points[index], bnn.num_data) for index, prior in in_function_space.items()}
         for index, term in terms.items():
-            sites.declare(index, term, term.p, loc.device, obs=term.q.mean)
+            sites.declare(bnn.prefix, index, term, term.p, loc.device, obs=term.q.mean)
             log_factors = [acting[index].weight_factor([one]) for one in psi.reshape(-1, *loc.shape)]
             if log_factors[0] is not None:
-                pyro.factor(f"weights_{index}", torch.stack(cast(list[Tensor], log_factors)).reshape(psi.shape[:-2]))
-        return sites.observe(self.likelihood, head.mean(batch.features), y, bnn.num_data)
+                log_factor = torch.stack(cast(list[Tensor], log_factors)).reshape(psi.shape[:-2])
+                pyro.factor(f"{bnn.prefix}weights_{index}", log_factor)
+        return sites.observe(bnn.prefix, self.likelihood, head.mean(batch.features), y, bnn.num_data)
 
     def _acting_priors(self) -> dict[int, Prior]:
         acting = {index: prior for index, prior in enumerate(self.bnn.priors) if prior.kl_weight != 0}
