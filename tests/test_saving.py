@@ -111,6 +111,29 @@ def test_every_likelihood_and_posterior(case, posterior, dtype, path):
         assert loaded.likelihood.class_weight.tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("case", ["classes", "huge"])
+def test_a_half_precision_model_stays_so(case, dtype, path):
+    x, y = curve(32)
+    likelihood, y = CASES[case][0](), CASES[case][1](y)
+    if case == "huge":
+        likelihood.standardize(y)
+    bnn = ready(small_bnn(likelihood, batch_norm=True), x, y).to(dtype)
+    for network in (None, copy.deepcopy(bnn.backbone).float()):
+        assert next(round_trip(bnn, x, path, network).backbone.parameters()).dtype == dtype
+
+
+def test_a_network_from_a_larger_model_keeps_its_name_and_still_refuses_to_predict(path):
+    x, _ = blobs(8)
+    bnn = BNN(nn.Linear(4, 8), 8, likelihoods.Categorical(3), 8, name="first")
+    bnn.latent(x).f.sum().backward()
+    rfvi.save(bnn, path)
+    loaded = rfvi.load(path)
+    assert loaded.name == "first" and torch.equal(loaded(x), bnn(x))
+    with pytest.raises(RuntimeError, match="trained through `latent`"):
+        loaded.predict(x)
+
+
 def test_absent_and_stale_calibration_stay_so_and_a_loaded_model_trains(path):
     x, y = blobs()
     bnn = round_trip(small_bnn(), x, path).calibrate((x, y))
@@ -336,6 +359,8 @@ def test_permissions_are_those_of_any_new_file_or_of_the_file_replaced(tmp_path)
 
 def test_files_of_version_1_still_open():
     expected = json.loads((version_1.FOLDER / "expected.json").read_text())
+    probs = np.array(expected["probs"])
+    expected["sets"] = (probs == probs.max(1, keepdims=True)) | expected["sets"]  # a set now holds the likeliest class
     for name, value in version_1.answers(version_1.FOLDER).items():
         np.testing.assert_allclose(value, expected[name], rtol=1e-3, atol=1e-5, err_msg=name)
     assert rfvi.load(version_1.FOLDER / "images.safetensors").class_names == ["wide", "middling", "narrow"]

@@ -36,7 +36,7 @@ def describe(model: Any) -> dict[str, Any]:
     return {
         **description,
         **notes,
-        "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise")},
+        "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise", "name")},
         "posterior": name_among(_POSTERIORS, model.posterior),
         "likelihood": _describe_likelihood(model.likelihood),
         "backbone": backbones.describe(model.backbone),
