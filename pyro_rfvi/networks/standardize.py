@@ -43,6 +43,7 @@ def input_like(network: nn.Module) -> Tensor | None:
     for layer in network.modules():
         if isinstance(layer, Standardize):
             return layer.shift
-        if (weight := next(layer.parameters(recurse=False), None)) is not None:
-            return weight
+        for weight in layer._parameters.values():
+            if weight is not None:
+                return weight
     return None
