@@ -76,6 +76,7 @@ def test_groups_and_copies_join():
     names = list("aabbcdcef")
     for groups in (names, np.array(names), pd.Series(names, dtype="category"), [(name, 1) for name in names]):
         assert blocks((x, x), groups) == [0, 0, 0, 0, 1, 2, 1, 3, 4]
+    assert blocks((x, x), list("abcccccde")) == [0, 1, 1, 1, 1, 1, 1, 2, 3]
     chain = torch.tensor([0.0, 1, 1, 2, 2, 3]).unsqueeze(1)
     assert blocks((chain, chain), torch.arange(6) // 2) == [0, 0, 1, 1, 2, 2]
 
@@ -204,6 +205,22 @@ def test_weights_set_the_units_and_the_balance():
     assert (likelihood.shift.item(), likelihood.unit.item()) == pytest.approx((12.5, 18.75**0.5), abs=0.05)
     likelihood = prepare(networks.mlp(4, 2), (x, y), class_weight="balanced", **options).whole.likelihood
     assert likelihood.class_weight.tolist() == pytest.approx([2, 2 / 3])
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_training_and_calibration_follow_the_weights(folds):
+    x, is_exact = torch.randn(800, 1, generator=seeded()), torch.arange(800) % 2 == 0
+    y = torch.where(is_exact, 2.0, -2.0) * x[:, 0] + 0.3 * torch.randn(800, generator=torch.Generator().manual_seed(1))
+    options = {"members": 1, "folds": folds, "method": "map", "epochs": 15, "lr": 0.05, **QUIET}
+    model = rfvi.fit_ensemble(networks.mlp(1, 1, (4,), nn.Identity), (x, y), sample_weight=is_exact + 1e-5, **options)
+    p = model.predict(torch.ones(1, 1))
+    assert (p.mean.item(), p.std.item()) == pytest.approx((2, 0.3), abs=0.1)
+
+
+def test_finding_copies_leaves_the_callers_random_numbers_alone():
+    data, state = examples.read(Listed(zip(*blobs(), strict=True))), torch.get_rng_state()
+    repeats.blocks(data)
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_weights_follow_their_rows_into_the_splits():

@@ -113,7 +113,7 @@ class Examples(ABC):
     def _taking(self, chosen: Tensor, **changes: Any) -> Self:
         """A copy with the targets, weights and groups of the `chosen` rows."""
         columns = {"targets": self.targets, "weights": self.weights, "groups": self.groups}
-        taken = {name: values[chosen] for name, values in columns.items() if values is not None}
+        taken: dict[str, Any] = {name: values[chosen] for name, values in columns.items() if values is not None}
         return replace(self, **taken | changes)
 
     def __len__(self) -> int:

@@ -1,8 +1,9 @@
 """Finding the rows that must stay on one side of a split: copies of one input, and the user's groups."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def blocks(data: Examples) -> Tensor:
     rows = torch.arange(size, device="cpu")
     copies = torch.where(_is_common(data, keys), size + rows, keys.unique(return_inverse=True)[1])
     joined = _components(copies, rows if data.groups is None else data.groups)
-    if data.groups is not None and 2 * joined.bincount().max() > size:
+    if data.groups is not None and 2 * joined.bincount().max() > size + data.groups.bincount().max():
         joined = _components(rows, data.groups)  # groups that share this many inputs will share them with new ones
     return distributed.gather(joined)[0]  # a Dataset may read differently in each process
 
@@ -95,17 +96,18 @@ def _columns(data: Examples) -> Iterator[Tensor]:
 
 def _hashes(data: Examples) -> Tensor:
     """64 bits for each row, (N,), which are equal where the inputs are."""
-    hashes: Iterable[int]
-    if not isinstance(data, Rows):
-        hashes = (key for x in Batches(data.data).unlabelled() for key in _hash_batch(x))
-    elif (stored := _hash_stored(data.dataset)) is not None:
-        hashes = map(stored, data.rows.tolist())
-    else:
-        alone = _Alone(data.dataset, data.options["collate_fn"])
-        loader = DataLoader(alone, 64, sampler=data.rows.tolist(), **data.options | {"collate_fn": list})
-        hashes = (key for keys in loader for key in keys)
     with seeded(0, torch.device("cpu")):
-        return torch.from_numpy(np.fromiter(hashes, np.int64))
+        return torch.from_numpy(np.fromiter(_each_hash(data), np.int64))
+
+
+def _each_hash(data: Examples) -> Iterator[int]:
+    if not isinstance(data, Rows):
+        return chain.from_iterable(map(_hash_batch, Batches(data.data).unlabelled()))
+    if (stored := _hash_stored(data.dataset)) is not None:
+        return map(stored, data.rows.tolist())
+    alone = _Alone(data.dataset, data.options["collate_fn"])
+    options: dict[str, Any] = data.options | {"collate_fn": list}
+    return chain.from_iterable(DataLoader(alone, 64, sampler=data.rows.tolist(), **options))
 
 
 def _hash_stored(dataset: Any) -> Callable[[int], int] | None:

@@ -45,7 +45,7 @@ def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | Non
         likelihood.standardize(train.weighted_targets)
         heads.append(_in_standard_units(given, likelihood))  # it may have been trained in either units
     loc.copy_(min(heads, key=lambda head: likelihood.misfit(Head(head).mean(h), y).item()))
-    fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(linear, likelihood, h, y)
+    fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(bnn, linear, h, y)
     if not fits:
         loc.copy_(given)
         if isinstance(likelihood, Poisson):
@@ -95,11 +95,20 @@ def _fits(bnn: BNN, h: Tensor, y: Tensor) -> bool:
     return bool(mixed - own > (0.3 * own).clamp_min(0.35))
 
 
-def _is_luck(linear: nn.Linear, likelihood: Likelihood, h: Tensor, y: Tensor) -> bool:
-    """Whether the layer's weights look newly drawn, and follow the targets no better than with random signs."""
-    ideal, h = likelihood.ideal_outputs(y).cpu().double(), h.cpu().double()
-    terms = linear.weight[: ideal.shape[1]].cpu() * ((ideal - ideal.mean(0)).T @ h)  # of the outputs' covariance with y
-    return bool(terms.sum() < 4 * terms.norm()) and untouched.has_stock_matrices(linear)
+def _is_luck(bnn: BNN, linear: nn.Linear, h: Tensor, y: Tensor) -> bool:
+    """Whether the last layer is new, as with few features one that fits may be.
+
+    Trained weights may resemble a classic draw, so such a layer is new only if one of a thousand draws does as well.
+    """
+    if untouched.has_default_matrices(linear):
+        return True
+    if not untouched.has_stock_matrices(linear):
+        return False
+    loc, misfit, generator = bnn.posterior.loc, bnn.likelihood.misfit, torch.Generator().manual_seed(0)
+    weight, bias, own = loc[:, :-1], loc[:, -1], misfit(bnn.head().mean(h), y)
+    scale = weight.square().mean(1, keepdim=True).sqrt()
+    draws = (torch.randn(weight.shape, generator=generator, device="cpu").to(weight) for _ in range(1000))
+    return any(misfit(nn.functional.linear(h, scale * draw, bias), y) <= own for draw in draws)
 
 
 def _is_from_hugging_face(network: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
@@ -25,8 +26,13 @@ def is_untouched(network: nn.Module) -> bool:
     if any(len(values) > 1 and (values == values[0]).all() for values, _ in vectors):
         return all(_is_noise(weight) for weight, _ in matrices)  # one step of training would have moved that constant
     if sum(weight.numel() for weight, _ in matrices) < MIN_WEIGHTS:
-        return all(_is_uniform(_sample(weight), bound) for weight, bound in matrices)
+        return has_default_matrices(network)
     return has_stock_matrices(network)
+
+
+def has_default_matrices(network: nn.Module) -> bool:
+    """Whether each weight matrix is drawn as torch's default draws it."""
+    return all(_is_uniform(_sample(weight), bound) for weight, bound in _matrices(network))
 
 
 def has_stock_matrices(network: nn.Module) -> bool:
@@ -105,7 +111,8 @@ def _matrices(network: nn.Module) -> Iterator[tuple[Tensor, float]]:
 def _drawn(network: nn.Module) -> Iterator[tuple[Tensor, float]]:
     for layer in network.modules():
         if isinstance(layer, DRAWN_LAYERS):
-            fan_in = getattr(layer, "hidden_size", None) or getattr(layer, "embed_dim", None) or layer.weight[0].numel()
+            drawn: Any = layer
+            fan_in = getattr(drawn, "hidden_size", 0) or getattr(drawn, "embed_dim", 0) or drawn.weight[0].numel()
             for name, values in layer.named_parameters(recurse=False):
                 if name != "weight_g":  # the lengths that `weight_norm` keeps
                     yield values.detach(), fan_in**-0.5
