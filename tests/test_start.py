@@ -107,6 +107,8 @@ def test_weights_of_unknown_origin_keep_the_full_rate_and_their_values():
     network[0].weight.data *= 30
     run = second_member(network, (10 * x, y))
     assert (run.settings.lr, changes(run, network)) == (0.01, (False, False))
+    first, second = rfvi.fit_ensemble(network, (x, y), members=2, method="map", epochs=2, **QUIET).members
+    assert not torch.equal(first.posterior.loc, second.posterior.loc)
 
 
 def test_a_hugging_face_checkpoint_is_fine_tuned_and_a_bare_config_is_not(tmp_path):

@@ -63,7 +63,8 @@ def fit_ensemble(
 
     run = prepared(0)
     runs: Iterable[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
-    together = members > 1 and Together.accepts(run)
+    # Members that start alike need their own batches to differ.
+    together = members > 1 and run.whole.recipe["is_new"] and Together.accepts(run)
     if together:
         runs = list(runs)
         together = len({(len(run.splits.train), len(run.splits.validation or ())) for run in runs}) == 1

@@ -126,6 +126,7 @@ def prepare(
         _speed_up(bnn, x, precision, compile)
         bnn.recipe |= {
             "pretrained": known.pretrained,
+            "is_new": known.is_new,
             "head_fits": known.fits,
             "input_shape": _input_shape(data, splits.validation),
             "columns": column_names(train),

@@ -54,7 +54,7 @@ def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | Non
         return Start(fits, pretrained, not pretrained)
     if fits or _is_from_hugging_face(bnn.backbone):
         return Start(fits, True, False)
-    is_new = untouched.is_untouched(bnn.backbone)
+    is_new = untouched.is_untouched(bnn.backbone if list(bnn.backbone.parameters()) else linear)
     return Start(False, not is_new and untouched.looks_trained(bnn.backbone), is_new)
 
 
