@@ -74,6 +74,15 @@ def test_an_ensemble_keeps_its_answers_in_half_precision():
     assert_predicts_alike(copy.deepcopy(ensemble).half(), ensemble, x[:8])
 
 
+def test_float16_is_refused_if_batch_norms_variance_would_overflow():
+    x, y = blobs()
+    bnn = fit(nn.Sequential(nn.BatchNorm1d(4), *networks.mlp(4, 3)), (1000 * x, y))
+    expected = bnn.predict(1000 * x).probs
+    with pytest.raises(ValueError, match=r"running_var is .* use bfloat16"):
+        bnn.half()
+    torch.testing.assert_close(bnn.bfloat16().predict(1000 * x).probs, expected, rtol=0, atol=0.05)
+
+
 def test_steep_ramps_survive_float16():
     x = (1e-5 * torch.randn(50, 2)).half()
     ramps = Ramps.fit(x.float()).eval()

@@ -2,8 +2,9 @@
 
 import copy
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from .. import inputs
 from ..inputs import Inputs
 from ..modes import evaluating, seeded
+from ..precision import converted
 
 _REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
 _tapped = threading.local()  # carries features from a `Tap` to its `Backbone`, within one forward pass
@@ -63,6 +65,14 @@ class Backbone(nn.Module):
         if features is None:
             raise RuntimeError(f"The network's last Linear layer did not run on this batch. {_REMEDY}")
         return features.reshape(inputs.count(x), self.num_features)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Refuse a cast that makes a running variance infinite: its layer would then ignore the input."""
+        for name, values in self.named_buffers():
+            is_halved = name.endswith("running_var") and converted(fn, values).dtype == torch.float16
+            if is_halved and values.half().isinf().any():
+                raise ValueError(f"{name} is {values.max():.3g}, which float16 cannot hold: use bfloat16 or float32.")
+        return super()._apply(fn, recurse)
 
 
 class Tap(nn.Module):
