@@ -18,7 +18,8 @@ from .modes import seeded
 from .priors.base import check_positive
 from .training import Recipe, Trainer, prepare
 from .training.fit import prepare_checked
-from .training.settings import WarmCosine, default_rates
+from .training.rates import default_rates
+from .training.settings import WarmCosine
 
 Model = TypeVar("Model", bound=Predictor)
 
@@ -47,7 +48,7 @@ def swag(
         raise ValueError(f"A rank of {rank} needs as many steps, and the run has {steps} left: pause it earlier.")
     if calibrate:
         run.splits.check_held_out()
-    count = min(max(MIN_SNAPSHOTS, rank, run.settings.epochs - run.epoch), steps)
+    count = min(max(MIN_SNAPSHOTS, rank, run.max_epochs - run.epoch), steps)
     snapshot_steps = {run.step + steps * index // count for index in range(1, count + 1)}
 
     run = run.branch(Recipe("swag", on_features=True))

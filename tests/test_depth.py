@@ -176,3 +176,9 @@ def test_bad_pixels_and_settings_are_refused(tmp_path):
         ImageFolder(tmp_path)[0]
     with pytest.raises(ValueError, match="black below white"):
         replace(UNCHANGED, ranges={"uint16": (5, 5)})
+
+
+def test_fit_keeps_the_range_of_its_training_images():
+    pairs = [(Image.fromarray(np.roll(GREY, row) << 4 * (row % 2)), row % 2) for row in range(20)]
+    run = rfvi.training.prepare("test_resnet", pairs, pretrained=False)
+    assert run.bnn.preprocessing.ranges == TWELVE_BITS.ranges

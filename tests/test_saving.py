@@ -387,3 +387,5 @@ def test_a_classifier_keeps_its_classes_columns_and_metadata(path):
     assert loaded.get_params() == classifier.get_params() and loaded.metadata == {"target": "price"}
     assert loaded.predict(x).tolist() == classifier.predict(x).tolist()
     assert np.array_equal(loaded.predict_proba(x), classifier.predict_proba(x))
+    rewrite(path, '"class_dtype":"<U5"', '"class_dtype":"<U1000000"')
+    assert rfvi.load(path).classes_.dtype == classifier.classes_.dtype

@@ -34,7 +34,8 @@ class RFVIClassifier(ClassifierMixin, TableEstimator):
     @classmethod
     def restore(cls, description: dict[str, Any], model: Ensemble) -> Self:
         estimator = super().restore(description, model)
-        estimator.classes_ = np.array(description["classes"], description["class_dtype"])
+        dtype = np.dtype(description["class_dtype"])  # the width of text follows from the text, whatever the file says
+        estimator.classes_ = np.array(description["classes"], dtype.type if dtype.kind in "SUV" else dtype)
         return estimator
 
     def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:

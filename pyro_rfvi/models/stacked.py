@@ -79,10 +79,9 @@ class StackedBNN(BNN):
         new = dict(zip(drawn, others, strict=True))
         return batch, {index: prior.context.points(batch, new.get(index)) for index, prior in priors.items()}
 
-    def log_likelihood(self, x: Tensor, y: Tensor) -> Tensor:
-        """That of the posterior's mean, summed over the rows and averaged over the members."""
-        f = self.head().mean(self.backbone(x.transpose(0, 1)))
-        return self.likelihood.log_prob(f, y).sum(1).mean()
+    def mean_outputs(self, x: Tensor) -> Tensor:
+        """From (B, E, D) to (E, B, Q)."""
+        return self.head().mean(self.backbone(x.transpose(0, 1)))
 
 
 class _StackedLikelihood(nn.Module):
@@ -100,10 +99,6 @@ class _StackedLikelihood(nn.Module):
 
     def example_weights(self, y: Tensor) -> Tensor | None:
         return self.inner.example_weights(y)
-
-    def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
-        y = self.conform(y, f)
-        return self.distribution(f).log_prob(y)
 
     def misfit(self, f: Tensor, y: Tensor) -> Tensor:
         return torch.stack([part.misfit(f[member], y[:, member]) for member, part in enumerate(self.parts)])

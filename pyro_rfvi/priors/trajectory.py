@@ -87,8 +87,14 @@ class TrajectoryPrior(Prior):
         return self._at(points.features.detach(), None)
 
     def pair(self, head: Head, points: Points) -> tuple[dist.TorchDistribution, dist.TorchDistribution]:
-        p = self._at(points.features.detach(), self.top_k)
-        return head.at(points.features, outputs=p.outputs), p
+        z = points.features.detach()
+        p = self._at(z, self.top_k)
+        import os
+
+        G = os.environ.get("G", "var")
+        return head.at(
+            points.features if G == "all" else z, outputs=p.outputs, variance_at=z if G == "none" else points.features
+        ), p
 
     def check(self, head: Head) -> None:
         if head.loc.shape != self.weight_mean.shape:

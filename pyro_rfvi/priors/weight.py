@@ -6,6 +6,7 @@ from torch import Tensor
 from ..contexts import Points
 from ..distributions import joint_normal
 from ..head import Head, with_bias
+from ..precision import in_float64, moved_to
 from .base import KLWeight, Prior, Term, check_positive
 
 
@@ -26,8 +27,9 @@ class WeightPrior(Prior):
 
     def distribution(self, points: Points) -> dist.MultivariateNormal:
         """The distribution over functions that this prior induces. Training does not need it."""
-        h = with_bias(points.features.double())
-        return joint_normal(h.new_zeros(points.num_outputs, len(points)), self.std**2 * h @ h.T, self.jitter)
+        h = with_bias(in_float64(points.features))
+        mean = moved_to(h.new_zeros(points.num_outputs, len(points)), points.features.device)
+        return joint_normal(mean, self.std**2 * h @ h.T, self.jitter)
 
     def term(self, head: Head, points: Points, num_data: int, misfit: Callable[[], Tensor] | None = None) -> Term:
         return Term(head.weights(), self.weights(head.loc), self.site_scale(num_data), in_weight_space=True)

@@ -18,7 +18,7 @@ from .interrupts import HeldSignals
 if TYPE_CHECKING:
     from .trainer import Trainer
 
-FORMAT = Format("pyro-rfvi checkpoint", version=1)
+FORMAT = Format("pyro-rfvi checkpoint", version=2)
 
 WRITING_SHARE, FREE_SECONDS = 0.02, 0.1
 """Writes are skipped while they have taken more than this share of the run's time, and this much besides."""
@@ -114,6 +114,11 @@ class Checkpoint:
 
     def _restore(self, saved: dict[str, Any]) -> None:
         run = self.run
+        if run.keeps_best and "stopping" not in saved["loop"]:
+            raise ValueError(
+                f"{self.path} is from version 0.1.0, which had no early stopping, and is left as it is: "
+                "finish the run with that version, or pass another folder."
+            )
         self._refuse(fingerprint.differences(saved["fingerprint"], self.fingerprint))
         progress.restore_loop(run, saved["loop"])
         self.switch = saved["switch"]
@@ -123,8 +128,6 @@ class Checkpoint:
             self.priors = run.bnn.priors
             self._refuse(["priors"] if fingerprint.of_priors(self.priors) != self.switch["priors"] else [])
         progress.restore_model(run, saved["model"])
-        for leftover in self.path.parent.glob(f".{self.path.name}.*.partial"):  # of a process that was killed
-            leftover.unlink(missing_ok=True)
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:

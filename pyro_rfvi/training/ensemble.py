@@ -59,12 +59,13 @@ def fit_ensemble(
         whole = prepare(network, train, validation=0, seed=seed, member=member, **options)
         if calibrate and whole.whole.recipe["head_fits"]:
             raise ValueError(SEEN)
-        return on_fold(whole, member, members, seed)
+        run = on_fold(whole, member, members, seed)
+        run.will_calibrate = calibrate
+        return run
 
     run = prepared(0)
     runs: Iterable[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
-    # Members that start alike need their own batches to differ.
-    together = members > 1 and run.whole.recipe["is_new"] and Together.accepts(run)
+    together = members > 1 and Together.accepts(run)
     if together:
         runs = list(runs)
         together = len({(len(run.splits.train), len(run.splits.validation or ())) for run in runs}) == 1

@@ -21,18 +21,20 @@ if TYPE_CHECKING:
 
 
 def of_run(run: "Trainer") -> dict[str, Any]:
-    """It leaves out the device, and an untrained network's weights, which a script may draw anew at each start."""
-    bnn, recipe = run.whole, run.recipe
+    """It leaves out the device and its precision, and an untrained network's weights, which a script may draw anew."""
+    bnn, recipe, weights = run.whole, run.recipe, run.splits.train.weights
     with run._seeded():
         data = [examples and _of_examples(examples) for examples in (run.splits.train, run.splits.validation)]
     fingerprint = {
         "seed": run.seed,
         "method": [recipe.name, recipe.switch, recipe.snapshots, recipe.weight_noise],
-        **asdict(run.settings),
-        "precision": str(bnn.autocast or "float32").removeprefix("torch."),
+        **{name: value for name, value in asdict(run.settings).items() if name != "open_ended"},
+        "early stopping": f"within {run.max_epochs} epochs" if run.keeps_best else None,
+        "calibrate": run.will_calibrate if run.keeps_best else None,
         "processes": distributed.world_size(),
         "augment": getattr(run.augment, "__name__", type(run.augment).__name__) if run.augment else None,
         "data": _digest([], [data, bnn.class_names]),
+        "sample_weight": None if weights is None else _digest([weights]),
         "likelihood": _digest(bnn.likelihood.buffers(), _structure(bnn.likelihood)),
         "network": _digest([], [_structure(bnn.backbone), _structure(bnn.posterior)]),
         # Features that were computed once are not in the checkpoint, and nor is the backbone that gave them.
@@ -52,7 +54,7 @@ def differences(saved: dict[str, Any], found: dict[str, Any]) -> list[str]:
     """Such as "epochs (20, not 30)". Pretrained weights need only overlap, since some layers may be new."""
     shared = set(saved["pretrained weights"]) & set(found["pretrained weights"])
     names = [name for name in found if saved.get(name) != found[name] and not (name == "pretrained weights" and shared)]
-    digests = ("data", "likelihood", "network", "frozen weights", "pretrained weights")
+    digests = ("data", "sample_weight", "likelihood", "network", "frozen weights", "pretrained weights")
     return [name if name in digests else f"{name} ({saved.get(name)}, not {found[name]})" for name in names]
 
 

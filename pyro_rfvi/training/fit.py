@@ -43,6 +43,7 @@ def fit(
 def prepare_checked(network: nn.Module | str, train: Data, calibrate: bool, **options: Any) -> Trainer:
     """`prepare`, for a run that is to be calibrated afterwards if `calibrate` is set."""
     run = prepare(network, train, **options)
+    run.will_calibrate = calibrate
     if calibrate:
         run.splits.check_held_out()  # before training, so that no work is lost
     return run

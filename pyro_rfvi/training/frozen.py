@@ -10,6 +10,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from .. import distributed
 from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
+from ..modes import seeded
 from .examples import Examples, Tensors
 from .splits import Splits
 
@@ -32,8 +33,9 @@ def hold_frozen_statistics(network: nn.Module) -> None:
 def last_layer_of(bnn: BNN) -> BNN:
     """A model whose inputs are `bnn`'s features, and which shares everything else with it."""
     # The real likelihood joins afterwards, since the constructor would move it to the default device.
-    twin = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
-    for name in ("likelihood", "posterior", "calibration", "bayesian"):
+    with seeded(0, torch.device("cpu")):
+        twin = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
+    for name in ("likelihood", "posterior", "calibration", "bayesian", "has_outside_likelihood"):
         setattr(twin, name, getattr(bnn, name))
     return twin
 
@@ -51,12 +53,13 @@ class CachedSplits(Splits):
         validation, profile = None, None
         if splits.validation is not None:
             validation, profile = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
-        return cls(train, validation, splits.sample_rows, profile, sample_profile)
+        return cls(train, validation, splits.sample_rows, profile, sample_profile, objection=splits.objection)
 
     def calibrate(self, model: Predictor) -> None:
-        (raw, y), (familiar, familiar_y) = model.read(self.check_held_out().data), model.read(self.sample.data)
+        held_out = self.check_held_out()
+        (raw, y), (familiar, familiar_y) = model.read(held_out.data), model.read(self.sample.data)
         raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
-        model.calibrate_on(raw, y, (familiar, familiar_y), evidence=model.recipe["evidence"])
+        model.calibrate_on(raw, y, (familiar, familiar_y), model.recipe["evidence"], held_out.weights)
 
 
 def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tensor | None]:
@@ -79,5 +82,6 @@ def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tens
         values, places = (torch.cat(batches.gather(part)) for part in (torch.cat(chunks), their_rows))
         return values[places.argsort()] if batches.is_shard else values
 
-    cached = Tensors(in_order(targets, rows), examples.batch_size, in_order(features, rows)).to(bnn.posterior.loc)
+    y, h = in_order(targets, rows), in_order(features, rows)
+    cached = Tensors(y, examples.batch_size, h, weights=examples.weights, groups=examples.groups).to(bnn.posterior.loc)
     return cached, in_order(profiles, rows[wanted]).to(bnn.posterior.loc) if profiles else None

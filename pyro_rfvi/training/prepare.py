@@ -19,6 +19,7 @@ from ..models import BNN, Predictor
 from ..modes import seeded
 from ..networks import cut_head, from_timm
 from . import examples, hardware, scaling, start, task
+from .pixels import with_ranges
 from .rates import default_rates
 from .recipes import Recipe, resolve
 from .settings import Settings, default_damping, default_epochs
@@ -86,7 +87,7 @@ def prepare(
     with seeded(run_seed, torch.device("cpu")):
         timm_name = network if isinstance(network, str) else None
         pretrained = (True if timm_name else None) if pretrained is None else bool(pretrained)
-        network, preprocessing = _open_network(network, pretrained)
+        network, preprocessing = _open_network(network, pretrained, train)
         data, names = _read_train(train, preprocessing, batch_size, groups, sample_weight), class_names(train)
         x = data.first_batch()[0]
         backbone, linear = _cut_head(network, x)
@@ -160,10 +161,11 @@ def _check_flags(ordered: Any, pretrained: Any) -> None:
         raise TypeError(f"pretrained must be True, False or None, got {pretrained!r:.50}: load any weights first.")
 
 
-def _open_network(network: nn.Module | str, pretrained: bool | None) -> tuple[nn.Module, Preprocess]:
+def _open_network(network: nn.Module | str, pretrained: bool | None, train: Data) -> tuple[nn.Module, Preprocess]:
     """The network, with no half-precision weights, and the preprocessing that a timm name comes with."""
     if isinstance(network, str):
-        return from_timm(network, 1) if pretrained else from_timm(network, 1, pretrained=False)
+        network, preprocessing = from_timm(network, 1) if pretrained else from_timm(network, 1, pretrained=False)
+        return network, with_ranges(preprocessing, train)
     if not isinstance(network, nn.Module):
         raise TypeError(f"network must be a torch.nn.Module or a timm model's name, got {type(network).__name__}.")
     if isinstance(network, Predictor):

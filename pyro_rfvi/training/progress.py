@@ -1,6 +1,6 @@
 """How far a run has come, as nested dicts and lists of tensors and plain values, and back."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import state
 from ..grouping import Grouping
 from .divergence import LossWatch
+from .stopping import EarlyStopping
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -52,6 +53,7 @@ def of_loop(run: "Trainer") -> dict[str, Any]:
         "optimizer": run.optim.get_state(),
         "part": run.part and vars(run.part),
         "watch": asdict(run.watch),
+        "stopping": {field.name: getattr(run.stopping, field.name) for field in fields(run.stopping)},
         "records": [_records_of(each) for each in (run, *run.runs)],
     }
 
@@ -61,6 +63,7 @@ def restore_loop(run: "Trainer", saved: dict[str, Any]) -> None:
     optimizer["state"] = {int(index): moments for index, moments in optimizer["state"].items()}  # JSON's keys are text
     run.optim.set_state(saved["optimizer"])
     run.part, run.watch = saved["part"] and PartOfEpoch(**saved["part"]), LossWatch(**saved["watch"])
+    run.stopping = EarlyStopping(**saved.get("stopping", {}))
     for each, records in zip((run, *run.runs), saved["records"], strict=True):
         each.whole.history[:] = records["history"]
         grouping = records["grouping"] and Grouping(**records["grouping"])

@@ -95,15 +95,3 @@ def default_damping(bnn: BNN, head_lr: float) -> float:
     loc = bnn.posterior.loc.detach()
     typical = loc[:, :-1].square().mean().sqrt().item()
     return min(0.005 * typical / head_lr, 1.0) * bnn.num_data / (bnn.num_data + 10 * loc.numel())
-
-
-def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tuple[float, float]:
-    """The backbone's and the last layer's learning rates. Weights that know something already get a tenth.
-
-    AdamW's rate is 0.01 for tiny networks, and falls to 0.001 at two million weights.
-    """
-    size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
-    rate = min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
-    if optimizer == "sgd":
-        rate = 0.1 if bnn.likelihood.is_discrete else 0.01
-    return rate / 10 if pretrained else rate, rate / 10 if fits else rate

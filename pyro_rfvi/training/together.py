@@ -11,6 +11,7 @@ from .. import distributed
 from ..models import BNN
 from ..models.stacked import StackedBNN
 from .examples import Examples, Tensors
+from .held_out import HeldOutOutputs
 from .recipes import Recipe
 from .trainer import Callback, Trainer
 
@@ -18,7 +19,8 @@ from .trainer import Callback, Trainer
 class Together(Trainer):
     """Steps the fresh `runs` as one `StackedBNN`. Each keeps its own data, trajectory and priors.
 
-    The members' data must be of one size. They share a history, with the means of their losses and of their NLLs.
+    The members' data must be of one size. They share a history, with the means of their losses and of their NLLs,
+    and early stopping chooses one epoch for all.
     """
 
     bnn: StackedBNN
@@ -28,6 +30,7 @@ class Together(Trainer):
         with first._seeded():
             stacked = StackedBNN([run.bnn for run in runs])
         super().__init__(stacked, first.recipe, first.settings, first.data, first.seed)
+        self.will_calibrate = first.will_calibrate
         train, validation = zip(*((run.data.train, run.data.validation) for run in runs), strict=True)
         self.data = replace(
             self.data, train=_SideBySide.of(train), validation=validation[0] and _SideBySide.of(validation)
@@ -41,7 +44,7 @@ class Together(Trainer):
             and run.augment is None
             and run.settings.clip_norm is None  # it would bound all the members' gradients together
             and distributed.world_size() == 1
-            and not run.whole.recipe["pretrained"]  # members that start alike need their own batches to differ
+            and run.whole.recipe["is_new"]  # members that start alike need their own batches to differ
             and StackedBNN.accepts(run.whole)
             and isinstance(run.data.train, Tensors)
             and isinstance(run.data.validation, Tensors | None)
@@ -59,8 +62,11 @@ class Together(Trainer):
                     callback(run.whole, row)
 
         super().run(until, progress, report)
-        if self.epoch == self.settings.epochs:
+        if self.is_over:
+            self.stopping.restore_best(self.bnn)
             self.bnn.release()
+            for run in self.runs if self.keeps_best else ():
+                run.whole.recipe["best_epoch"] = self.stopping.best_epoch
         return self
 
     def _begin_priors(self) -> None:
@@ -72,10 +78,14 @@ class Together(Trainer):
         for run in self.runs:
             run._take_snapshot()
 
-    @torch.no_grad()
     def _nll(self, examples: Examples) -> float:
+        return self._outputs(examples).nll()
+
+    @torch.no_grad()
+    def _outputs(self, examples: Examples) -> HeldOutOutputs:
         self.bnn.backbone.eval()
-        return -sum(self.bnn.log_likelihood(x, y).item() for x, y in examples.data) / len(examples)
+        f, y = zip(*((self.bnn.mean_outputs(x), y) for x, y in examples.data), strict=True)
+        return HeldOutOutputs(self.bnn.likelihood, torch.cat(f, dim=1), torch.cat(y), examples.weights)
 
 
 def _has_stackable_priors(recipe: Recipe) -> bool:
@@ -86,23 +96,31 @@ def _has_stackable_priors(recipe: Recipe) -> bool:
 
 @dataclass(frozen=True)
 class _SideBySide(Examples):
-    """The members' examples, whose batches are x (B, E, D) and y (B, E, ...)."""
+    """The members' examples, whose batches are x (B, E, D) and y (B, E, ...), and whose weights are (E, N)."""
 
     parts: Sequence[Examples]
 
     @classmethod
     def of(cls, parts: Sequence[Examples]) -> Self:
-        return cls(parts[0].targets, parts[0].batch_size, parts)
+        weights = [part.weights for part in parts if part.weights is not None]
+        return cls(parts[0].targets, parts[0].batch_size, parts, weights=torch.stack(weights) if weights else None)
+
+    def epoch_order(self) -> Tensor:
+        """(N, E). Without weights the members share one order."""
+        if self.weights is None:
+            return super().epoch_order().unsqueeze(1).expand(-1, len(self.parts))
+        return torch.stack([part.epoch_order() for part in self.parts], 1)
 
     @property
     def data(self) -> Any:
-        return self._load(torch.arange(len(self), device="cpu").split(1024))
+        return self._load(torch.arange(len(self), device="cpu").unsqueeze(1).expand(-1, len(self.parts)).split(1024))
 
     def subset(self, rows: Tensor) -> Self:
         return self.of([part.subset(rows) for part in self.parts])
 
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         batches = list(batches)
-        for loaded in zip(*(part._load(batches) for part in self.parts), strict=True):
+        streams = (part._load(rows[:, member] for rows in batches) for member, part in enumerate(self.parts))
+        for loaded in zip(*streams, strict=True):
             x, y = zip(*loaded, strict=True)
             yield torch.stack(x, 1), torch.stack(y, 1)

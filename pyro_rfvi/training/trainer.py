@@ -15,19 +15,22 @@ from tqdm.auto import tqdm
 
 from .. import distributed
 from ..files import PathLike
+from ..head import Head
 from ..inputs import Inputs
 from ..models import BNN
 from ..modes import seeded
 from ..trajectory import Trajectory
-from . import frozen
+from . import frozen, linear_probe
 from .checkpoint import Checkpoint
 from .divergence import LossWatch, diverged, has_finite_weights
 from .examples import Examples, Stream
+from .held_out import HeldOutOutputs
 from .progress import PartOfEpoch
 from .recipes import Recipe, resolve
 from .settings import Settings
 from .splits import Splits
 from .steps import Stepper
+from .stopping import STRETCH, EarlyStopping
 
 Callback = Callable[[BNN, dict[str, float]], Any]
 
@@ -46,6 +49,9 @@ class Trainer:
 
     runs: Sequence["Trainer"] = ()
     """The runs that this one steps together, if any."""
+
+    will_calibrate = True
+    """Whether the model is to get a temperature, and so whether early stopping compares its states under one."""
 
     def __init__(
         self,
@@ -66,7 +72,9 @@ class Trainer:
         else:
             self.bnn, self.data = bnn, splits.map(lambda examples: examples.to(bnn.posterior.loc))
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
-        self.num_steps = settings.epochs * self.steps_per_epoch
+        self.stopping = EarlyStopping()
+        self.max_epochs = settings.epochs * (STRETCH if settings.open_ended and self.keeps_best else 1)
+        self.num_steps = self.max_epochs * self.steps_per_epoch
         self.optim = settings.build_optimizer(self.bnn, self.num_steps)
         self.trajectory = Trajectory(self.bnn)
         self.epoch = self.step = 0
@@ -77,20 +85,34 @@ class Trainer:
         least = distributed.world_size() * settings.accumulate
         if distributed.world_size() > 1 and len(splits.train) // self.steps_per_epoch < least:
             raise ValueError(f"Each process needs a row for each part of a batch: raise batch_size to {2 * least}.")
-        if recipe.snapshots and len(self.snapshot_steps) < 2:
+        if recipe.snapshots and self.num_steps < 3:
             raise ValueError(
                 f"{recipe.name} needs at least 3 steps, and this run has {self.num_steps}: train for more epochs."
             )
 
     @property
+    def keeps_best(self) -> bool:
+        return self.recipe.early_stopping and self.splits.validation is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the epochs are used up, or an open-ended run is in phase II and has stopped gaining."""
+        may_stop = self.settings.open_ended and self.keeps_best and self.step > self.switch_step
+        return self.epoch >= self.max_epochs or (
+            may_stop and self.part is None and self.stopping.has_had_enough(self.epoch, self.settings.epochs)
+        )
+
+    @property
     def switch_step(self) -> int:
-        """The number of steps in phase I: whole epochs, unless the run is very short."""
+        """The number of steps in phase I: whole epochs, unless the run is very short. Two snapshots take two steps."""
         unit = self.steps_per_epoch if self.settings.epochs >= 5 else 1
-        return min(unit * round(self.recipe.switch * self.num_steps / unit), self.num_steps - unit)
+        planned = self.settings.epochs * self.steps_per_epoch
+        least = 2 if self.recipe.snapshots else 0
+        return max(min(unit * round(self.recipe.switch * planned / unit), planned - unit), least)
 
     @property
     def snapshot_steps(self) -> range:
-        spacing = max(self.num_steps // 50, 1)
+        spacing = max(self.settings.epochs * self.steps_per_epoch // 50, 1)
         return range(self.switch_step, 0, -spacing)[: self.recipe.snapshots]
 
     def resume(self, folder: PathLike | None) -> Self:
@@ -106,15 +128,15 @@ class Trainer:
 
         :param callback: called after each epoch with the model and that epoch's row of the history.
         """
-        last = self.settings.epochs if until is None else min(until, self.settings.epochs)
+        last = self.max_epochs if until is None else min(until, self.max_epochs)
         if distributed.rank() > 0:  # one process speaks for all
             progress, callback = False, None
-        total = last * self.steps_per_epoch
+        title, total = f"{self.recipe.name} on {self.bnn.posterior.loc.device}", last * self.steps_per_epoch
         with (
-            tqdm(desc=self.recipe.name, total=total, initial=self.step, unit="step", disable=not progress) as bar,
+            tqdm(desc=title, total=total, initial=self.step, unit="step", disable=not progress) as bar,
             self.checkpoint.keeping() if self.checkpoint else nullcontext(),
         ):
-            while self.epoch < last:
+            while self.epoch < last and not self.is_over:
                 with self._naming_the_step():
                     row = self._run_epoch(bar)
                 self.whole.history.append(row)
@@ -124,12 +146,13 @@ class Trainer:
                     callback(self.whole, row)
                 if self.checkpoint:
                     self.checkpoint.rest()
+            bar.total = self.step
         return self
 
     def branch(self, recipe: Recipe | str) -> Self:
         """A copy that goes on with another recipe's priors, from the same weights, optimiser and trajectory.
 
-        The posterior's family and the settings stay those of this run.
+        The settings and the schedule stay those of this run.
         """
         if self.bnn.priors:
             raise ValueError(
@@ -138,13 +161,21 @@ class Trainer:
         recipe = resolve(recipe, self.bnn.likelihood)
         if self.bnn is not self.whole and not recipe.on_features:
             raise ValueError(f"This run is on cached features, and {recipe.name} needs inputs: prepare a run for it.")
+        if recipe.priors is not None and type(self.bnn.posterior) is not recipe.posterior:
+            raise ValueError(
+                f"This run's posterior is a {type(self.bnn.posterior).__name__}, and {recipe.name} needs a "
+                f"{recipe.posterior.__name__}: prepare the run with that method, and branch the others from it."
+            )
         twin = copy.deepcopy(self)
         twin.recipe = recipe
         twin.bnn.weight_noise = recipe.weight_noise
         return twin
 
     def finish(self, calibrate: bool = True) -> BNN:
-        """The model, in eval mode and calibrated on the validation data."""
+        """The model, in eval mode and calibrated on the validation data. Early stopping's is in its best state."""
+        if self.keeps_best and self.stopping.best:
+            self.stopping.restore_best(self.bnn)
+            self.whole.recipe["best_epoch"] = self.stopping.best_epoch
         self.whole.recipe["evidence"] = self.bnn.recipe["evidence"] = self.recipe.evidence
         if calibrate:
             with self._seeded():
@@ -161,6 +192,8 @@ class Trainer:
             )
         if self._stepper is not None and self._stepper.skips_code(self.bnn):
             self._stepper = None
+        if self.keeps_best:
+            self.stopping.watch(self.bnn)
         self.bnn.train()
         frozen.hold_frozen_statistics(self.bnn.backbone)
         if self.frozen:
@@ -168,6 +201,10 @@ class Trainer:
 
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
+        if self.keeps_best and self.step == 0:
+            self._set_at_rest(False)
+            with self._seeded(), _unchecked():
+                self._consider_untrained_states(self.data.validation)
         switch, snapshots = self.switch_step, self.snapshot_steps
         part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         self.part = part
@@ -197,21 +234,56 @@ class Trainer:
             x = self.augment(self.bnn.as_inputs(x))
         loss = self._current_stepper()(x, y, share)
         self.step += 1
+        if self.keeps_best:
+            self.stopping.follow(self.step)
         self.watch.see(loss, self.step, len(self.bnn.priors))
         return loss
 
     def _end_epoch(self, part: PartOfEpoch) -> dict[str, float]:
-        if self.epoch + 1 == self.settings.epochs:
-            self.watch.check_ending(self.step)
-            self._check_weights()
+        self._set_at_rest(False)
         loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
         distributed.copy_from_first(self.bnn.backbone.buffers())
         row = {"epoch": self.epoch + 1, "phase": 2 if self.bnn.priors else 1, "lr": part.lr, "loss": loss}
         if self.data.validation is not None:
-            row["validation_nll"] = self._nll(self.data.validation)
-        self._set_at_rest(False)
+            row |= self._validate(self.data.validation)
         self.epoch, self.part = self.epoch + 1, None
+        if self.is_over:
+            self.watch.check_ending(self.step)
+            self._check_weights()
         return row
+
+    def _validate(self, held_out: Examples) -> dict[str, float]:
+        """The held-out NLL. Early stopping considers both the present weights and their running average."""
+        if not self.keeps_best:
+            return {"validation_nll": self._nll(held_out)}
+
+        nll, present = self._consider(held_out, self.epoch + 1)
+        with self.stopping.averaged():
+            distributed.copy_from_first(self.bnn.backbone.buffers())
+            _, averaged = self._consider(held_out, self.epoch + 1)
+        return {"validation_nll": nll, "stopping_nll": min(present, averaged)}
+
+    @torch.no_grad()
+    def _consider(self, held_out: Examples, epoch: int) -> tuple[float, float]:
+        """Offer the present state to early stopping. Give its NLL, and the loss that it was judged by."""
+        outputs = self._outputs(held_out)
+        nll = outputs.nll()
+        loss = outputs.tempered_nll(len(held_out)) if self.will_calibrate else nll
+        self.stopping.consider(self.bnn, loss, epoch, len(held_out))
+        return nll, loss
+
+    @torch.no_grad()
+    def _consider_untrained_states(self, held_out: Examples) -> None:
+        """Epoch 0's candidates: a network that fits already, or a linear probe of cached features."""
+        loc, given = self.bnn.posterior.loc, self.bnn.posterior.loc.clone()
+        if self.whole.recipe.get("head_fits"):
+            self._consider(held_out, 0)
+        elif self.bnn is not self.whole and self.bnn.likelihood.is_discrete:
+            for probe in linear_probe.regularization_path(self.bnn.likelihood, self.data.train, loc):
+                distributed.copy_from_first([loc.copy_(probe)])
+                if self._consider(held_out, 0)[1] > self.stopping.best_loss:
+                    break
+            loc.copy_(given)
 
     def _set_at_rest(self, value: bool) -> None:
         """Say whether the run's state is whole, so that a checkpoint could be written from it."""
@@ -260,6 +332,11 @@ class Trainer:
         batches = self.bnn.batches(examples.shard)
         total = sum(self.bnn.predict(x).log_prob(y).sum().item() for x, y in batches)
         return -sum(batches.gather(total)) / len(examples)
+
+    def _outputs(self, examples: Examples) -> HeldOutOutputs:
+        batches, head = self.bnn.batches(examples.shard), Head(self.bnn.posterior.loc)
+        f, y = map(torch.cat, zip(*((head.mean(self.bnn.features(x)), y) for x, y in batches), strict=True))
+        return HeldOutOutputs(self.bnn.likelihood, f, y, examples.own_part.weights, batches.gather)
 
     def _seeded(self, *keys: int) -> AbstractContextManager[None]:
         return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.posterior.loc.device)

@@ -16,18 +16,8 @@ if TYPE_CHECKING:
 
 
 def on_the_trajectory(run: "Trainer") -> list[Prior]:
-    """A prior that each training input answers as its nearest class did along the trajectory.
-
-    Unlike the paper's, at adversarial features, its gradients reach the backbone and draw each class together.
-    """
-    if not isinstance(run.bnn.likelihood, Categorical):
-        return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True)]
-    temperature = 12 / run.bnn.num_features
-    return [
-        priors.TrajectoryPrior(
-            run.trajectory, contexts.Batch(), kl_weight=0.1, relative=True, std_scale=3, temperature=temperature
-        )
-    ]
+    """The paper's prior, at adversarial features. It gives the last layer its variance, and leaves the backbone be."""
+    return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True)]
 
 
 def on_corruptions(run: "Trainer") -> list[Prior]:
@@ -47,4 +37,4 @@ def _priors(run: "Trainer") -> list[Prior]:
     return on_the_trajectory(run) + on_corruptions(run)
 
 
-AUTO = Recipe("auto", _priors, switch=0.6, snapshots=5, on_features=True, evidence=True)
+AUTO = Recipe("auto", _priors, switch=0.6, snapshots=5, on_features=True, evidence=True, early_stopping=True)

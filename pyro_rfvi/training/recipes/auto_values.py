@@ -33,4 +33,4 @@ def unit_scale(trajectory: Trajectory) -> float:
     return (means.square() @ trajectory.weight_variance.T).mean().rsqrt().item()
 
 
-AUTO = Recipe("auto", _priors, switch=0.3, snapshots=5, on_features=True)
+AUTO = Recipe("auto", _priors, switch=0.3, snapshots=5, on_features=True, early_stopping=True)

@@ -21,6 +21,8 @@ class Recipe:
     :param weight_decay: whether the optimiser's weight decay is on by default.
     :param on_features: whether a frozen backbone's priors ignore the inputs, so that its features can be cached.
     :param evidence: whether calibration may add a linear discriminant to a classifier's logits.
+    :param early_stopping: whether the run returns the state that was best on the validation data, and, without
+        `epochs=`, goes on for as long as those gain.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Recipe:
     weight_decay: bool = True
     on_features: bool = False
     evidence: bool = False
+    early_stopping: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.switch < 1:

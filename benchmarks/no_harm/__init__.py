@@ -1,0 +1,1 @@
+"""The guard on `fit`'s default: on no task may it lose to the same network trained plainly."""
