@@ -1,7 +1,7 @@
 """Fits, draws and predictions in several threads at once."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import pyro_rfvi as rfvi
 from pyro_rfvi.modes import briefly_locked, evaluating, exclusive, seeded
+from pyro_rfvi.training.prepare import choose_seed
 
 from .toys import blobs, small_bnn
 
@@ -54,6 +55,13 @@ def test_predict_does_not_wait_for_training():
     with held_by_another_thread(exclusive()) as thread:
         assert torch.equal(bnn.predict(x).novelty, expected)
         assert thread.is_alive()
+
+
+def test_a_seed_is_not_drawn_from_another_threads_stream():
+    with ThreadPoolExecutor(1) as pool, seeded(0, torch.device("cpu")):
+        state = torch.get_rng_state()
+        assert not wait([pool.submit(choose_seed, None)], timeout=0.2).done
+        assert torch.equal(torch.get_rng_state(), state)
 
 
 class Seeded(Dataset):

@@ -1,10 +1,12 @@
 """Choosing the device, the precision and the memory layout."""
 
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from .. import distributed
 from ..inputs import Inputs
@@ -72,17 +74,45 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def choose_precision(precision: str, bnn: BNN) -> str:
-    """ "auto" is bfloat16 where the hardware has it and the backbone is large enough for the casts to pay."""
+def choose_precision(precision: str, bnn: BNN, x: Inputs) -> str:
+    """ "auto" is bfloat16 where the hardware has it, it is safe for inputs like x, and the casts pay."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, got {precision!r}.")
+    if precision == "bfloat16" and _breaks_bfloat16(bnn, x):
+        raise ValueError(
+            "A convolution gets a map smaller than its stride, or in 3-D than its kernel, for which torch's bfloat16 "
+            'gradients on a CPU are wrong: pass precision="float32", or larger inputs.'
+        )
     if precision != "auto":
         return precision
     weights = bnn.posterior.loc
     size = sum(parameter.numel() for parameter in bnn.backbone.parameters())
     # A regression's answers would show bfloat16's three digits.
     pays = bnn.likelihood.is_discrete and size > (50_000 if _has_convolutions(bnn.backbone) else 2_000_000)
-    return "bfloat16" if pays and weights.dtype == torch.float32 and has_bfloat16(weights.device) else "float32"
+    is_usable = weights.dtype == torch.float32 and has_bfloat16(weights.device)
+    return "bfloat16" if pays and is_usable and not _breaks_bfloat16(bnn, x) else "float32"
+
+
+def _breaks_bfloat16(bnn: BNN, x: Inputs) -> bool:
+    """Whether a convolution on the CPU gets a map smaller than its stride, or in 3-D than its kernel.
+
+    In bfloat16, and in either layout, oneDNN may then give garbage as the weights' gradient.
+    """
+    if not bnn.posterior.loc.is_cpu:
+        return False
+    too_small: list[bool] = []
+
+    def note(layer: Any, args: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
+        least = layer.kernel_size if len(layer.stride) == 3 else layer.stride
+        sides = (*args, *keywords.values())[0].shape[-len(least) :]
+        too_small.extend(side < bound for side, bound in zip(sides, least, strict=True))
+
+    with ExitStack() as hooks:
+        for layer in bnn.backbone.modules():
+            if isinstance(layer, _ConvNd) and any(weight.requires_grad for weight in layer.parameters()):
+                hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        bnn.features(x)
+    return any(too_small)
 
 
 def try_channels_last(bnn: BNN, x: Inputs) -> None:

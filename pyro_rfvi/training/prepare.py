@@ -16,7 +16,7 @@ from ..inputs import Inputs
 from ..likelihoods import Likelihood
 from ..limits import MAX_FEATURES, check_limit
 from ..models import BNN, Predictor
-from ..modes import seeded
+from ..modes import exclusive, seeded
 from ..networks import cut_head, from_timm
 from . import examples, hardware, scaling, start, task
 from .pixels import with_ranges
@@ -59,8 +59,8 @@ def prepare(
 
     :param method: "auto", a key of `recipes.RECIPES`, or a `Recipe`.
     :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
-    :param validation: held-out data, or the share to split off by class. By default 10%, and at most 5,000 rows.
-        Identical inputs stay on one side of the split.
+    :param validation: held-out data, or the share to split off by class. By default 10%, or up to 20% of few
+        groups, and at most 5,000 rows. Identical inputs stay on one side of the split.
     :param groups: an id for each row, such as a patient's. A group stays on one side of the split too.
     :param ordered: hold out the last rows, as suits data in order of time.
     :param sample_weight: how much each row counts, in training and in calibration. Only the ratios matter.
@@ -151,7 +151,10 @@ def prepare(
 def choose_seed(seed: int | None) -> int:
     """The run's seed, which all processes share."""
     distributed.join()
-    return distributed.gather(int(torch.randint(2**31, (), device="cpu")) if seed is None else int(seed))[0]
+    if seed is None:
+        with exclusive():  # or it would come from another thread's seeded stream, and shift it
+            seed = int(torch.randint(2**31, (), device="cpu"))
+    return distributed.gather(int(seed))[0]
 
 
 def _check_flags(ordered: Any, pretrained: Any) -> None:
@@ -207,8 +210,9 @@ def _place(bnn: BNN, device: torch.device) -> None:
 
 
 def _speed_up(bnn: BNN, x: Inputs, precision: str, compile: bool | str) -> None:
-    hardware.try_channels_last(bnn, inputs.take(x, slice(2)))
-    bnn.recipe["precision"] = hardware.choose_precision(precision, bnn)
+    x = inputs.take(x, slice(2))
+    hardware.try_channels_last(bnn, x)
+    bnn.recipe["precision"] = hardware.choose_precision(precision, bnn, x)
     bnn.autocast = torch.bfloat16 if bnn.recipe["precision"] == "bfloat16" else None
     bnn.compiler = "inductor" if compile is True else compile or None
 
