@@ -43,7 +43,8 @@ def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | Non
     heads = [given]
     if isinstance(likelihood, Gaussian):
         likelihood.standardize(train.weighted_targets)
-        heads.append(_in_standard_units(given, likelihood))  # it may have been trained in either units
+        if (converted := _in_standard_units(given, likelihood)).isfinite().all():
+            heads.append(converted)  # it may have been trained in either units
     loc.copy_(min(heads, key=lambda head: likelihood.misfit(Head(head).mean(h), y).item()))
     fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(bnn, linear, h, y)
     if not fits:
