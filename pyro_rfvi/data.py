@@ -142,7 +142,11 @@ class EvaluationBatches(Batches):
         return self
 
     def unlabelled(self) -> Iterator[Inputs]:
-        return Batches.unlabelled(self.complete())
+        return self.complete().drawn()
+
+    def drawn(self) -> Iterator[Inputs]:
+        """The inputs, for a reader that a sampler's own draws will serve if it has no fixed order."""
+        return super().unlabelled()
 
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         batches = super()._source()

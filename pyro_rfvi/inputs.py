@@ -178,15 +178,12 @@ def move(x: Any, like: Tensor) -> Inputs:
     return apply(convert, x)
 
 
-def call(network: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Any:
-    """Run a network on a batch, optionally with `weights` in place of its own.
+def call(network: nn.Module, x: Inputs) -> Any:
+    """Run a network on a batch.
 
     A mapping goes in as keywords if `forward` takes them, as Hugging Face's do, and whole otherwise.
     """
-    args, keywords = ((), dict(x)) if isinstance(x, Mapping) and _takes(network, x) else ((x,), {})
-    if weights is None:
-        return network(*args, **keywords)
-    return torch.func.functional_call(network, weights, args, keywords)
+    return network(**x) if isinstance(x, Mapping) and _takes(network, x) else network(x)
 
 
 def _takes(network: nn.Module, keywords: Mapping[str, Tensor]) -> bool:

@@ -34,10 +34,13 @@ def unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
         any_shapes = loader.collate_fn is not torch_data.default_collate
         if (sampler := _fixed(getattr(loader, name), len(loader.dataset), any_shapes)) is not getattr(loader, name):  # type: ignore[arg-type]
             changes[name] = sampler
-    if all(getattr(loader, name, None) == value for name, value in changes.items()):
-        return loader  # with its persistent workers
+    if loader.persistent_workers and all(getattr(loader, name, None) == value for name, value in changes.items()):
+        return loader
     twin = copy.copy(loader)
-    vars(twin).update(changes, persistent_workers=False, _iterator=None)
+    # Each pass draws a seed, which must not come from the caller's random numbers.
+    vars(twin).update(
+        changes, generator=torch.Generator(torch.get_default_device()), persistent_workers=False, _iterator=None
+    )
     return twin
 
 

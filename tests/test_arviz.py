@@ -180,8 +180,7 @@ def test_a_shuffled_loader_keeps_inputs_and_targets_together():
     loader = DataLoader(TensorDataset(x, y), batch_size=16, shuffle=True)
     shuffled, whole = to_arviz(bnn, loader, draws=3), to_arviz(bnn, x, y, draws=3)
     assert np.allclose(np.sort(shuffled.log_likelihood["y"]), np.sort(whole.log_likelihood["y"]), atol=1e-4)
-    with pytest.raises(ValueError, match="shuffles"):
-        to_arviz(bnn, loader, y)
+    assert np.allclose(to_arviz(bnn, loader, y, draws=3).log_likelihood["y"], whole.log_likelihood["y"], atol=1e-4)
 
 
 def test_a_pointwise_prior_is_in_the_targets_units_with_the_fitted_noise():

@@ -289,6 +289,7 @@ PRIORS = {
     "box": lambda bnn, path: priors.LinearizedPrior(bnn, contexts.Box(np.zeros(16), np.ones(16)), 0.1, relative=True),
     "empirical bayes": lambda bnn, path: priors.EmpiricalBayesPrior(bnn, contexts.Redrawn()),
     "gp": lambda bnn, path: priors.GPPrior.fit(X, AMOUNTS / 100, max_rows=9, steps=1),
+    "weights": lambda bnn, path: priors.WeightPrior(),
 }
 
 

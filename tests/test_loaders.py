@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import pyro_rfvi as rfvi
 from pyro_rfvi.data import Batches, chunk_size
+from pyro_rfvi.models import SNGP
 
 from .toys import blobs, small_bnn
 
@@ -95,6 +96,21 @@ def test_rows_that_differ_in_each_pass_are_only_a_sample():
         with pytest.raises(ValueError, match=r"Drawn drops rows, or draws others.*loader\.dataset"):
             read(given)
     assert len(bnn.read(given)[1]) == 30
+
+
+def test_sngp_takes_its_precision_from_such_a_sample():
+    model, draws = SNGP(torch.nn.Linear(4, 8), 8, rfvi.likelihoods.Categorical(3), 50, num_random_features=4), []
+    given = loader(8, sampler=Drawn(lambda: draws.append(torch.randint(50, (30,))) or draws[-1]))
+    found = model.fit_precision(given).predict(X).variance
+    torch.testing.assert_close(found, model.fit_precision(X[draws[-1]]).predict(X).variance)
+
+
+@pytest.mark.parametrize("name", [*LOADERS, "plain"])
+def test_predicting_draws_none_of_the_callers_random_numbers(name):
+    bnn, given = small_bnn(), loader(8) if name == "plain" else LOADERS[name][0]
+    state = torch.get_rng_state()
+    bnn.predict(given)
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_sampler_of_ones_own_that_drops_rows_is_refused():

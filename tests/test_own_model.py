@@ -134,6 +134,7 @@ def trained_in_own_model():
         lambda bnn, x, y: rfvi.to_arviz(bnn, x, y),
         lambda bnn, x, y: bnn.weight_space_model,
         lambda bnn, x, y: bnn.predictor(),
+        lambda bnn, x, y: rfvi.Ensemble([bnn]).predictor(),
         lambda bnn, x, y: Predictive(bnn.model, guide=bnn.guide, num_samples=2)(x),
     ],
 )

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import RandomSampler
 
 from ..data import Data
 from ..inputs import Inputs
@@ -60,8 +59,6 @@ def to_arviz(
         idata = to_arviz(bnn, x, y, prior=bnn.priors[0])
         az.loo(idata)
     """
-    if y is not None and isinstance(getattr(x, "sampler", None), RandomSampler):
-        raise ValueError("x is a DataLoader that shuffles, so its rows would not match y: leave y out.")
     targets: list[Tensor] = []
 
     def inputs() -> Iterator[Inputs]:

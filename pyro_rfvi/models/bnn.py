@@ -204,10 +204,6 @@ class BNN(LastLayerNetwork, PyroModule):
                 "your model observes y just as bnn.likelihood.distribution(f) does, call bnn.trust_likelihood()."
             )
 
-    def predictor(self) -> nn.Module:
-        self.check_likelihood()
-        return super().predictor()
-
     def trust_likelihood(self) -> Self:
         """Say that the model of your own that trained this network observes y as `likelihood` does."""
         self.has_outside_likelihood.fill_(False)

@@ -92,6 +92,10 @@ class SampledNetwork(LastLayerNetwork):
         rows = theta.reshape(theta.shape[:-1].numel(), theta.shape[-1])
         h = torch.stack([self._features_at(row, x) for row in rows])
         f = sites.per_plate(Head(psi).mean(h.reshape(*theta.shape[:-1], *h.shape[1:])))
-        scale = self.calibration.factors()[0] if is_fitted else 1.0
+        scale: Tensor | float = 1.0
+        if is_fitted:
+            with torch.no_grad():  # the discriminant was fitted to the draws' average features
+                average = self.raw_prediction(x).features if self.calibration.has_evidence else h[0]
+            f, scale = f + self.calibration.evidence(average, None), self.calibration.factors()[0]
         pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
         return sites.observe(self.prefix, self.likelihood, f, y, inputs.count(x), scale)

@@ -75,6 +75,7 @@ def _snapshot(model: Any) -> Predictor:
     if type(model) is Ensemble:
         snapshot = _Ensemble(map(_snapshot, model.members))
     elif type(model) is BNN:
+        model.check_likelihood()
         backbone, profiled, likelihood = copy.deepcopy((model.backbone, model.profiled, model.likelihood))
         snapshot = _Network(backbone, model.num_features, likelihood, Point)
         snapshot.posterior, snapshot.profiled = _FixedHead(model.head()), profiled

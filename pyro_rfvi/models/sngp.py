@@ -111,7 +111,7 @@ class SNGP(BNN):
     def fit_precision(self, train: Data) -> Self:
         """The Laplace approximation for Ψ, from one pass over the training data."""
         precision = self.ridge * torch.eye(self.num_features + 1, dtype=torch.float64, device="cpu")
-        for x in self.batches(train).unlabelled():
+        for x in self.batches(train).drawn():
             phi = self.features(x)
             curvature = self._curvature(Head(self.posterior.loc).mean(phi)).reshape(len(phi), -1).amax(-1, True)
             weighted = (curvature.sqrt() * with_bias(phi)).cpu().double()
