@@ -110,6 +110,7 @@ class Calibration(FullPrecision):
         with_evidence: bool = False,
         weights: Tensor | None = None,
         skew: Tensor | None = None,
+        blocks: Tensor | None = None,
     ) -> None:
         """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
 
@@ -118,11 +119,12 @@ class Calibration(FullPrecision):
         :param weights: how much each held-out example counts: positive, and on the CPU.
         :param skew: what class weights add to the logits in theory, (Q,). A network that separates its data or
             stops early shifts by less, so the share to take out is fitted, between none and all a priori.
+        :param blocks: a number for each held-out example, on the CPU, which related ones share.
         """
         raw, tables = known[0], {}
         weights = torch.ones(len(y), dtype=torch.float64, device="cpu") if weights is None else weights
         appearance = torch.cat([p.appearance for p in known])
-        density, squared = FeatureDensity.fit(appearance, groups, len(y), mixed_units=True)
+        density, squared = FeatureDensity.fit(appearance, groups, len(y), blocks, mixed_units=True)
         offset = None if skew is None else Offset((skew.mean() - skew).to(raw.loc), expected=0.5)
         if with_evidence and isinstance(raw, ClassPrediction):
             log_rates = _log_rates(groups[: len(y)], weights, raw.loc.shape[-1]).to(raw.loc)
@@ -136,10 +138,10 @@ class Calibration(FullPrecision):
         raw = replace(raw, loc=raw.loc + tables.get("offset", 0.0))
         prediction = raw.rescaled(tables["scale"], tables["spread"])
         if isinstance(prediction, Classification):
-            tables["surprises"] = quantile_table(prediction.surprise(y), weights)
+            tables["surprises"] = quantile_table(prediction.surprise(y), weights, blocks)
         features = torch.cat([p.features for p in known])
-        novelty, novelties = Novelty.fit(prediction, features, groups, density, log_nearest(squared))
-        tables["novelties"] = quantile_table(novelties, weights)
+        novelty, novelties = Novelty.fit(prediction, features, groups, density, log_nearest(squared), blocks)
+        tables["novelties"] = quantile_table(novelties, weights, blocks)
         for name, part in vars(novelty).items():
             if part is not None:
                 tables |= (

@@ -27,7 +27,13 @@ class FeatureDensity:
 
     @classmethod
     def fit(
-        cls, features: Tensor, groups: Tensor, num_scored: int, *, mixed_units: bool = False
+        cls,
+        features: Tensor,
+        groups: Tensor,
+        num_scored: int,
+        blocks: Tensor | None = None,
+        *,
+        mixed_units: bool = False,
     ) -> tuple["FeatureDensity", Tensor]:
         """Fit to features (N, H), and give the first `num_scored` their leave-one-out d² to each group.
 
@@ -35,6 +41,7 @@ class FeatureDensity:
         their plain distances would flag too many new inputs. Sherman and Morrison's formula takes each
         point out of the scatter matrix, at no further cost. A group's only point is infinitely far from it.
 
+        :param blocks: a number for each scored point. Those that share one, such as copies, are taken out together.
         :param mixed_units: whether the columns' sizes say nothing, so that each is measured against its own.
         """
         h = features.cpu().double()
@@ -64,9 +71,35 @@ class FeatureDensity:
         squared += growth * along.square() / (1 - growth * leverage)
         alone = (counts[own] == 1).nonzero().squeeze(1)
         squared[alone, own[alone]] = torch.inf
+        for rows in _shared(blocks, size):
+            apart = _without_block(z[rows], own[rows], centres, counts)
+            squared[rows] = apart * (size - len(rows) + 1) / size
 
         tables = (origin, whitener * size**0.5 / unit.unsqueeze(1), centres * size**0.5)
         return cls(*(table.to(features) for table in tables)), (size * squared).to(features)
+
+
+def _shared(blocks: Tensor | None, size: int) -> list[Tensor]:
+    """The rows of each block that has several, but not all `size` of them, which would leave no density."""
+    members = () if blocks is None else blocks.argsort(stable=True).split(blocks.bincount().tolist())
+    return [rows for rows in members if 1 < len(rows) < size]
+
+
+def _without_block(z: Tensor, own: Tensor, centres: Tensor, counts: Tensor) -> Tensor:
+    """The d² (M, K) of whitened points z (M, H), of the groups `own`, under a density that lacks them all.
+
+    Their leaving takes UᵀU from a scatter matrix of I, and (I - UᵀU)⁻¹ = I + Uᵀ(I - UUᵀ)⁻¹U by Woodbury's identity.
+    """
+    r, (present, place, leaving) = z - centres[own], own.unique(return_inverse=True, return_counts=True)
+    staying = (counts[present] - leaving).to(z).unsqueeze(1)
+    shift = r.new_zeros(len(present), r.shape[1]).index_add_(0, place, r) / staying.clamp_min(1)
+    u = torch.cat([r, shift * staying.sqrt()])
+    u = torch.linalg.qr(u, mode="r").R if len(u) > u.shape[1] else u  # the same UᵀU, in fewer rows
+    inner = torch.linalg.cholesky(torch.eye(len(u), dtype=u.dtype, device="cpu") - u @ u.T)
+    stretch = torch.linalg.solve_triangular(inner, u, upper=False).T
+    centres = centres.index_add(0, present, -shift)
+    squared = torch.cdist(z, centres).square() + torch.cdist(z @ stretch, centres @ stretch).square()
+    return squared.index_fill_(1, present[staying[:, 0] == 0], torch.inf)
 
 
 def log_nearest(squared: Tensor) -> Tensor:

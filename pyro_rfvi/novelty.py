@@ -57,9 +57,15 @@ class Novelty:
 
     @classmethod
     def fit(
-        cls, p: Signs, features: Tensor, groups: Tensor, of_appearance: FeatureDensity, far: Tensor
+        cls,
+        p: Signs,
+        features: Tensor,
+        groups: Tensor,
+        of_appearance: FeatureDensity,
+        far: Tensor,
+        blocks: Tensor | None,
     ) -> tuple["Novelty", Tensor]:
-        """The score, and its value for the held-out examples of p, each left out of the densities in turn.
+        """The score, and its value for the held-out examples of p, each left out of the densities with its block.
 
         :param features: those of p, followed by any other familiar ones; `groups` are their groups.
         :param far: the held-out examples' distances under `of_appearance`.
@@ -67,8 +73,8 @@ class Novelty:
         if p.margin is None:
             return cls(of_appearance), far
         direction, mean = normalize(features, dim=-1), features.mean(0)
-        of_classes, to_classes = FeatureDensity.fit(direction, groups, len(far))
-        of_all, to_all = FeatureDensity.fit(direction, torch.zeros_like(groups), len(far))
+        of_classes, to_classes = FeatureDensity.fit(direction, groups, len(far), blocks)
+        of_all, to_all = FeatureDensity.fit(direction, torch.zeros_like(groups), len(far), blocks)
         signs = _signs(p, mean, log_nearest(to_classes), log_nearest(to_all), far)
         usual = torch.stack([signs.mean(0), signs.std(0).clamp_min(0.05)])
         novelty = cls(of_appearance, of_classes, of_all, mean, usual)

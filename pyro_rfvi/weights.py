@@ -1,21 +1,7 @@
-"""Examples that count unequally."""
-
-from typing import Any
+"""Examples that count unequally, or that come in blocks of related ones."""
 
 import torch
 from torch import Tensor
-
-from . import inputs
-
-
-def as_weights(sample_weight: Any, size: int) -> Tensor:
-    """One weight for each of `size` rows, in float64 on the CPU."""
-    weights = inputs.as_tensor(sample_weight).detach().cpu().double()
-    if weights.shape != (size,):
-        raise ValueError(f"sample_weight needs one number for each of the {size} rows, got {tuple(weights.shape)}.")
-    if not (weights.isfinite() & (weights >= 0)).all():
-        raise ValueError("sample_weight must be finite and not negative: give a row that should not count 0.")
-    return weights
 
 
 def effective(weights: Tensor) -> Tensor:
@@ -24,13 +10,23 @@ def effective(weights: Tensor) -> Tensor:
     return weights * (weights.sum() / weights.square().sum())
 
 
-def quantile_table(scores: Tensor, weights: Tensor) -> Tensor:
+def quantile_table(scores: Tensor, weights: Tensor, blocks: Tensor | None = None) -> Tensor:
     """The weighted quantiles of the scores at 1/m, 2/m, ..., 1, where m is the effective sample size.
 
     They stand in for m sorted scores of equal weight, and for equal weights are just the sorted scores.
+    A conformal quantile allows for one new example. In `blocks` that weighs as several rows do, and raises the levels.
     """
     scores, order = scores.sort()
-    counted = effective(weights)[order.cpu()].cumsum(0)
+    weights = effective(weights)[order.cpu()]
+    counted = weights.cumsum(0)
     size = round(counted[-1].item())
     levels = torch.arange(1, size + 1, dtype=counted.dtype, device="cpu") * (counted[-1] / size)
+    if blocks is not None:
+        rows_as_one = _design_effect(weights * (counted - (weights + counted[-1]) / 2), blocks[order.cpu()])
+        levels = (levels * (size + rows_as_one) / (size + 1)).clamp_max(counted[-1])
     return scores[torch.searchsorted(counted, levels - 1e-6).to(scores.device)]
+
+
+def _design_effect(deviations: Tensor, blocks: Tensor) -> Tensor:
+    """How many rows tell as much as an independent one: 1 if a block's are unrelated, and its size if all alike."""
+    return (blocks.bincount(deviations).square().sum() / deviations.square().sum()).nan_to_num(1.0).clamp_min(1)

@@ -7,6 +7,7 @@ from torch.distributions import Categorical
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks
+from pyro_rfvi.models import AllLayersBNN
 
 from .test_calibration import linear
 
@@ -69,6 +70,24 @@ def test_every_way_to_predict_has_the_true_rates(tmp_path):
         restored.predict(x).probs,
     ):
         assert_true(probs, x, RARE)
+
+
+@pytest.mark.parametrize("evidence", [False, True])
+def test_a_sampled_networks_predictive_has_the_true_rates(evidence):
+    bnn, x = skewed(RARE, share=not evidence), draw(300, RARE)[0]
+    model = AllLayersBNN(bnn.backbone, 2, bnn.likelihood, 100)
+    model.posterior.loc.data = bnn.posterior.loc.data * (not evidence)
+    model.recipe["evidence"] = evidence
+    model.calibrate(draw(6000, RARE))
+    f = Predictive(model.model, guide=model.guide, num_samples=5)(x)["f"]
+    assert_true(f.reshape(5, 300, 2).softmax(-1).mean(0), x, RARE)
+
+
+def test_the_folds_nll_is_the_calibrated_models():
+    options = {"class_weight": "balanced", "epochs": 4, "lr": 0.02, "seed": 0, "progress": False}
+    x, y = draw(3000, RARE)
+    model = rfvi.fit_ensemble(networks.mlp(2, 2, (8,)), (x, y), folds=True, **options)
+    assert model.recipe["held_out_nll"] == pytest.approx(-model.predict(x).log_prob(y).mean().item(), abs=0.02)
 
 
 def test_a_state_without_an_offset_loads_and_predicts_without_one():

@@ -139,7 +139,7 @@ def test_distinct_rows_are_dealt_in_turn():
 def test_ordered_data_hold_out_their_last_rows():
     x = torch.randn(100, 2)
     assert sides(numbered(x, ordered=True))[1].tolist() == list(range(90, 100))
-    assert sides(numbered(x, ordered=True, groups=np.arange(100) // 8))[1].tolist() == list(range(88, 100))
+    assert sides(numbered(x, ordered=True, groups=np.arange(100) // 8))[1].tolist() == list(range(80, 100))
     for member in range(2):
         run = on_fold(numbered(x, ordered=True, validation=0), member, 2, 0)
         assert sides(run)[1].tolist() == list(range(80, 100))

@@ -123,18 +123,18 @@ def test_copies_do_not_narrow_the_intervals_whatever_their_names(names):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sample_weight": [1] * 39}, "each of the 40 rows, got shape"),
+        ({"sample_weight": [1] * 39}, "each of the 40 rows, got 39"),
         ({"sample_weight": [1, 1, -1] + [1] * 37}, "got -1 in row 2"),
-        ({"sample_weight": pd.Series([1, None] * 20, dtype="int64[pyarrow]")}, "got nan in row 1"),
-        ({"sample_weight": ["heavy"] * 40}, "got heavy in row 0"),
+        ({"sample_weight": pd.Series([1, None] * 20, dtype="int64[pyarrow]")}, "got (nan|<NA>) in row 1"),
+        ({"sample_weight": ["heavy"] * 40}, "got 'heavy' in row 0"),
         ({"sample_weight": [0.5] * 9 + [0] * 31}, "Got 9 sample"),
-        ({"groups": "name"}, "each of the 40 rows, got shape"),
+        ({"groups": "name"}, "a value for each row"),
         ({"groups": pd.Series(["a", "b", "c", None] * 10, dtype="string")}, "no id in row 3"),
         ({"groups": [("a", 1)] * 40}, "one group"),
     ],
 )
 def test_bad_weights_and_groups_are_refused(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         RFVIRegressor(**QUICK).fit(*table(40), **options)
 
 

@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyro_rfvi import distributed, likelihoods
+from pyro_rfvi import distributed, likelihoods, networks
 from pyro_rfvi.data import Shard
+from pyro_rfvi.training import prepare
 from pyro_rfvi.weights import quantile_table
 
 from .test_calibration import linear
@@ -58,8 +59,8 @@ def test_weights_undo_a_biased_sample():
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        ([1, 1], "one number for each of the 3 rows"),
-        ([1, -1, 1], "not negative"),
+        ([1, 1], "a value for each of the 3 rows"),
+        ([1, -1, 1], "-1 in row 1"),
         ([1, np.nan, 1], "finite"),
         ([0, 1, 0], "at least 2 held-out examples, got 1"),
     ],
@@ -78,3 +79,16 @@ def test_a_shards_weights_are_gathered_with_its_rows(monkeypatch):
     monkeypatch.setattr(distributed, "gather", lambda item: [sent.pop(0), item])
     bnn.calibrate(Shard((x[40:], y[40:])), sample_weight=weights[40:])
     torch.testing.assert_close(dict(bnn.calibration.named_buffers()), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_count_on_cached_features(frozen):
+    """Each input's label is a coin toss, and heads weigh four times as much."""
+    x, y = torch.randn(1000, 3), torch.arange(1000) % 2
+    network = networks.mlp(3, 2, hidden=(4,)) if frozen else torch.nn.Linear(3, 2)
+    run = prepare(network, (x, y), sample_weight=1 + 3 * y, freeze_backbone=frozen, method="map", epochs=10, lr=0.05)
+    assert run.bnn is not run.whole
+    assert run.run().finish(calibrate=False).predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)
+    bnn = run.finish()
+    assert bnn.predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)
+    assert len(bnn.calibration.novelties) == round(250**2 / 850)

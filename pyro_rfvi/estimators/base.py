@@ -16,6 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..likelihoods import Likelihood
 from ..models import Ensemble
+from ..modes import exclusive
+from ..per_row import as_groups, as_weights
 from ..training import Recipe
 from . import columns, rows
 from .training import train
@@ -67,8 +69,9 @@ class TableEstimator(BaseEstimator, ABC):
             raise ValueError(f"hidden must be a sequence of widths, such as (64, 64), got {self.hidden!r}.")
         table = _as_table(X)
         y = self._check_targets(y, table)
-        taken, weights = rows.as_repeats(rows.read_weights(sample_weight, len(y)))
-        groups = None if groups is None else rows.read_groups(groups, len(y))[taken]
+        weights = np.ones(len(y)) if sample_weight is None else as_weights(sample_weight, len(y)).numpy()
+        taken, weights = rows.as_repeats(weights)
+        groups = None if groups is None else as_groups(groups, len(y)).numpy()[taken]
         targets, likelihood = self._read_targets(y[taken])
         if len(taken) < MIN_ROWS:
             raise ValueError(f"Got {len(taken)} sample(s): training and calibration need at least {MIN_ROWS} rows.")
@@ -84,7 +87,7 @@ class TableEstimator(BaseEstimator, ABC):
             "groups": None if groups is None else groups[order],
             "sample_weight": None if sample_weight is None else weights[order],
         }
-        with warnings.catch_warnings():
+        with exclusive(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Classes .* have one example each")  # said already, by their names
             model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
         self.model_ = model.double()  # float32 would round a row's answer differently in different batches

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from ..training.repeats import MIN_COMMON
+from ..copies import MIN_COMMON
 
 Column: TypeAlias = dict[str, Any]
 

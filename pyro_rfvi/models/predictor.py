@@ -1,17 +1,18 @@
 from abc import abstractmethod
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import inputs
 from ..calibration import Calibration
+from ..copies import Tally
 from ..data import Data, EvaluationBatches, Preprocess, check_columns
 from ..inputs import Inputs
 from ..likelihoods import Categorical, Likelihood
+from ..per_row import as_groups, as_weights, listed
 from ..predictions import Prediction
-from ..weights import as_weights
 
 
 class Predictor(nn.Module):
@@ -58,20 +59,34 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def calibrate(
-        self, data: Data, *, familiar: Data | None = None, sample_weight: Any = None, batch_size: int | None = None
+        self,
+        data: Data,
+        *,
+        familiar: Data | None = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        batch_size: int | None = None,
     ) -> Self:
         """Fit the scale, the conformal quantiles and the novelty reference on data that training never saw.
 
         :param familiar: more labelled data, such as the training set. It sharpens the picture of ordinary
             inputs that `novelty` and the evidence use. Rows that are also in `data` are left out of it.
         :param sample_weight: how much each row of `data` counts; under several processes, each of this one's rows.
+        :param groups: an id for each row of `data`, likewise, such as a patient's. By default the copies of an input
+            are a group. Rates then hold for new groups.
         """
         batches = self.batches(data, batch_size).complete()
-        raw, y = self._read(batches)
+        tally = Tally() if groups is None else None
+        raw, y = self._read(batches, tally)
         known = None if familiar is None else _without(raw, *self.read(familiar, batch_size))
-        if sample_weight is not None:
-            sample_weight = torch.cat(batches.gather(inputs.as_tensor(sample_weight).cpu()))
-        return self.calibrate_on(raw, y, known, self.recipe.get("evidence", False), sample_weight)
+
+        def gathered(name: str, values: Any) -> Any:
+            return None if values is None else list(chain.from_iterable(batches.gather(listed(name, values))))
+
+        groups = gathered("groups", groups) if tally is None else Tally.blocks(batches.gather(tally))
+        return self.calibrate_on(
+            raw, y, known, self.recipe.get("evidence", False), gathered("sample_weight", sample_weight), groups
+        )
 
     @torch.no_grad()
     def calibrate_on(
@@ -81,23 +96,27 @@ class Predictor(nn.Module):
         familiar: tuple[Prediction, Tensor] | None = None,
         evidence: bool = False,
         weights: Tensor | None = None,
+        groups: Tensor | None = None,
     ) -> Self:
         """As `calibrate`, from uncalibrated predictions and their targets, such as `read` gives.
 
         :param evidence: whether to fit the evidence too, which needs features that never trained on these rows.
         :param weights: how much each row counts, (N,). Only their ratios matter.
+        :param groups: an id for each row, (N,). By default the rows are independent.
         """
+        blocks = None if groups is None else as_groups(groups, len(y))
         if weights is not None:
             weights = as_weights(weights, len(y))
             counts = weights > 0
             raw, y, weights = raw.take(counts), y[counts], weights[counts]
+            blocks = None if blocks is None else blocks[counts]
         if len(y) < 2:
             raise ValueError(f"Calibration needs at least 2 held-out examples, got {len(y)}.")
         self.likelihood.conform(y, raw.loc)
         known = [(raw, y)] if familiar is None else [(raw, y), familiar]
         targets = torch.cat([values.reshape(len(values), -1) for _, values in known])
-        groups = self.likelihood.grouping(lambda: targets, bins=10)(targets)
-        self.calibration.fit([p for p, _ in known], y, groups, evidence, weights, self.skew())
+        strata = self.likelihood.grouping(lambda: targets, bins=10)(targets)
+        self.calibration.fit([p for p, _ in known], y, strata, evidence, weights, self.skew(), blocks)
         return self
 
     def skew(self) -> Tensor | None:
@@ -110,8 +129,13 @@ class Predictor(nn.Module):
         """The uncalibrated prediction for labelled data, and their targets."""
         return self._read(self.batches(data, batch_size))
 
-    def _read(self, batches: EvaluationBatches) -> tuple[Prediction, Tensor]:
-        chunks, targets = zip(*((self._for_calibration(x), y.cpu()) for x, y in batches), strict=True)
+    def _read(self, batches: EvaluationBatches, tally: Tally | None = None) -> tuple[Prediction, Tensor]:
+        def read(x: Inputs, y: Tensor) -> tuple[Prediction, Tensor]:
+            if tally is not None:
+                tally.add(x)
+            return self._for_calibration(x), y.cpu()
+
+        chunks, targets = zip(*(read(x, y) for x, y in batches), strict=True)
         raw, y = Prediction.concatenate(chunks), torch.cat(targets)
         if batches.is_shard:
             chunks, targets = zip(*batches.gather((raw.to("cpu"), y)), strict=True)

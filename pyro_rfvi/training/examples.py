@@ -1,9 +1,7 @@
 """Training data that can be split and shuffled."""
 
-import math
-import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -15,6 +13,7 @@ from torch.utils import data as torch_data
 from .. import data as datasets
 from .. import distributed, inputs
 from ..inputs import Inputs
+from ..per_row import as_groups, as_weights
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Examples(ABC):
     :param batch_size: that of the user's DataLoader, if they passed one.
     :param shape: that of one example's inputs, if it is known.
     :param weights: how much each example counts, (N,) and positive; None if all count alike.
-    :param groups: the number of each example's group, (N,), if the user gave groups.
+    :param groups: the number of each example's group, (N,), if the user gave groups. Splitting joins copies too.
     """
 
     targets: Tensor
@@ -275,45 +274,14 @@ def annotate(data: Examples, groups: Any, sample_weight: Any) -> Examples:
             "pass arrays or a Dataset."
         )
     if groups is not None:
-        data = replace(data, groups=_number_groups(_one_a_row("groups", groups, len(data))))
+        data = replace(data, groups=as_groups(groups, len(data)))
     if sample_weight is None:
         return data
-    weights = _read_weights(_one_a_row("sample_weight", sample_weight, len(data)))
+    weights = as_weights(sample_weight, len(data))
+    weights = (weights / weights.max()).float()
     if not weights.all():
         data, weights = data.subset(weights.nonzero().squeeze(1)), weights[weights > 0]
     return data if (weights == 1).all() else replace(data, weights=weights / weights.mean())
-
-
-def _one_a_row(name: str, values: Any, size: int) -> list[Any]:
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(listed, str) or not isinstance(listed, Sequence):
-        raise TypeError(f"{name} must be a list or a 1-D array with a value for each row, got {values!r:.50}.")
-    if len(listed) != size:
-        raise ValueError(f"{name} must have a value for each of the {size:,} rows, got {len(listed):,}.")
-    return [value.tolist() if isinstance(value, Tensor) else value for value in listed]
-
-
-def _number_groups(ids: list[Any]) -> Tensor:
-    import pandas as pd
-
-    try:
-        codes = torch.from_numpy(pd.Series(ids, dtype=object).factorize()[0])
-    except TypeError as error:
-        raise TypeError("groups must have one id a row, such as a number, a string or a tuple of them.") from error
-    if (codes < 0).any():
-        raise ValueError(f"groups has no id in row {int(codes.argmin())}: give each such row an id of its own.")
-    return codes
-
-
-def _read_weights(values: list[Any]) -> Tensor:
-    """The weights as shares of the largest."""
-    for row, value in enumerate(values):
-        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-            raise ValueError(f"sample_weight must be finite numbers from 0 up, got {value!r:.50} in row {row}.")
-    weights = torch.tensor(values, dtype=torch.float64, device="cpu")
-    if not weights.any():
-        raise ValueError("Every sample_weight is zero: give some rows a positive weight.")
-    return (weights / weights.max()).float()
 
 
 def _resample(weights: Tensor, offset: float) -> Tensor:

@@ -32,7 +32,9 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
         splits = Splits.of(data, min(1 / MIN_FOLDS, MAX_VALIDATION / len(data)), bnn.likelihood, seed, ordered=True)
     else:
         generator = torch.Generator().manual_seed(seed)
-        kept, held = fold(stratify(data, bnn.likelihood), repeats.blocks(data), member, count, generator)
+        blocks = repeats.blocks(data)
+        data = replace(data, groups=blocks)
+        kept, held = fold(stratify(data, bnn.likelihood), blocks, member, count, generator)
         splits = replace(Splits.of(data.subset(kept), 0, bnn.likelihood, seed), validation=data.subset(held))
     bnn.num_data = len(splits.train)
     return Trainer(bnn, run.recipe, run.settings, splits, run.seed, run.augment)
@@ -81,17 +83,16 @@ def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits]) -> None:
         raw, y = ensemble.read(splits[0].check_held_out().shard)
     else:
         raw, y = out_of_fold(ensemble, splits)
-    weights = _weights_as_read([split.check_held_out() for split in splits])
-    scores = raw.rescaled(*ensemble.calibrate_on(raw, y, weights=weights).calibration.factors()).log_prob(y).cpu()
+    held_out = [split.check_held_out() for split in splits]
+    weights, groups = _as_read(held_out, "weights"), _as_read(held_out, "groups")
+    scores = ensemble.calibrate_on(raw, y, weights=weights, groups=groups).calibration(raw).log_prob(y).cpu()
     ensemble.recipe = ensemble.recipe | {"held_out_nll": -float(np.average(scores.double(), weights=weights))}
 
 
-def _weights_as_read(held_out: Sequence[Examples]) -> Tensor | None:
-    """The weights in the order in which `read` gathers the processes' shards."""
-    parts = [
-        part for rows in held_out for part in Batches(rows.shard).gather(rows.own_part.weights) if part is not None
-    ]
-    return torch.cat(parts) if parts else None
+def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
+    """The weights or the groups, in the order in which `read` gathers the processes' shards."""
+    parts = [part for rows in held_out for part in Batches(rows.shard).gather(getattr(rows.own_part, column))]
+    return None if parts[0] is None else torch.cat(parts)
 
 
 def out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Prediction, Tensor]:

@@ -11,6 +11,7 @@ from .. import distributed
 from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
 from ..modes import seeded
+from . import repeats
 from .examples import Examples, Tensors
 from .splits import Splits
 
@@ -59,7 +60,8 @@ class CachedSplits(Splits):
         held_out = self.check_held_out()
         (raw, y), (familiar, familiar_y) = model.read(held_out.data), model.read(self.sample.data)
         raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
-        model.calibrate_on(raw, y, (familiar, familiar_y), model.recipe["evidence"], held_out.weights)
+        groups = repeats.blocks(held_out) if held_out.groups is None else held_out.groups
+        model.calibrate_on(raw, y, (familiar, familiar_y), model.recipe["evidence"], held_out.weights, groups)
 
 
 def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tensor | None]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -14,6 +14,9 @@ from . import repeats
 from .examples import Examples, Stream
 
 MAX_VALIDATION = 5000
+MIN_GROUPS = 19
+"""The fewest held-out groups that can set a threshold at 5%. Up to a fifth of the rows are held out to reach them."""
+STRETCHES = 4
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,18 @@ class Splits:
         if isinstance(validation, Examples):
             likelihood.check(validation.targets)
             held_out, objection = _without_copies(validation, data)
+            if not isinstance(held_out, Stream):  # whose order may change, so that calibration must look for itself
+                held_out = replace(held_out, groups=repeats.blocks(held_out))
         elif validation is not None and not 0 <= validation < 1:
             raise ValueError(f"validation must be data, or a share from 0 up to below 1, got {validation}.")
         elif validation != 0:
-            size = min(len(data) // 10, MAX_VALIDATION) if validation is None else round(validation * len(data))
-            kept, held = _split(data, strata, max(size, 2), likelihood, ordered, generator)
+            size = _default_size(data) if validation is None else round(validation * len(data))
+            blocks = repeats.blocks(data)
+            data = replace(data, groups=blocks)
+            kept, held = _split(blocks, strata, max(size, 2), likelihood, ordered, generator)
             data, held_out, strata = data.subset(kept), data.subset(held) if len(held) else None, strata[kept]
+            if ordered and held_out is not None:
+                held_out = replace(held_out, groups=_stretches(blocks[held]))
         size = min(max(len(data) // 8, 1024), 4096)
         return cls(data, held_out, covering_sample(strata, size, generator), objection=objection)
 
@@ -73,7 +82,8 @@ class Splits:
 
     def calibrate(self, model: Predictor) -> None:
         held_out = self.check_held_out()
-        model.calibrate(held_out.shard, familiar=self.sample.shard, sample_weight=held_out.own_part.weights)
+        own = held_out.own_part
+        model.calibrate(held_out.shard, familiar=self.sample.shard, sample_weight=own.weights, groups=own.groups)
 
 
 def stratify(data: Examples, likelihood: Likelihood) -> Tensor:
@@ -120,6 +130,11 @@ def balanced_sample(strata: Tensor, size: int, generator: torch.Generator) -> Te
     return _random_ranks(strata, generator, torch.ones_like(strata))[0].argsort(stable=True)[:size]
 
 
+def _default_size(data: Examples) -> int:
+    wanted = 0 if data.groups is None else min(MIN_GROUPS * len(data) // len(data.groups.unique()), len(data) // 5)
+    return min(max(len(data) // 10, wanted), MAX_VALIDATION)
+
+
 def _without_copies(held_out: Examples, train: Examples) -> tuple[Examples, str | None]:
     """The user's validation data less the rows that repeat training inputs, or as they are, with an objection."""
     is_copy = repeats.are_copies(held_out, train)
@@ -134,9 +149,8 @@ def _without_copies(held_out: Examples, train: Examples) -> tuple[Examples, str 
 
 
 def _split(
-    data: Examples, strata: Tensor, size: int, likelihood: Likelihood, ordered: bool, generator: torch.Generator
+    blocks: Tensor, strata: Tensor, size: int, likelihood: Likelihood, ordered: bool, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    blocks = repeats.blocks(data)
     if ordered:
         kept, held = ordered_split(size, blocks)
         if isinstance(likelihood, Categorical) and (late := set(strata[held].tolist()) - set(strata[kept].tolist())):
@@ -150,6 +164,12 @@ def _split(
     if len(held) or isinstance(likelihood, Categorical):
         return kept, held
     return stratified_split(torch.zeros_like(strata), size, generator, blocks)  # unlike a class, a bin can be spared
+
+
+def _stretches(blocks: Tensor) -> Tensor:
+    """The blocks joined into a few runs of consecutive ones, since neighbours in time are near copies."""
+    ranks = blocks.unique(return_inverse=True)[1]
+    return ranks * STRETCHES // (ranks.max() + 1)
 
 
 def _hold_out(order: Tensor, size: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
