@@ -12,8 +12,11 @@ from torch import Tensor
 from .predictions import Prediction
 from .weights import effective
 
-LOG_SCALE_STD, LOG_SPREAD_STD, EVIDENCE_STD, OFFSET_STD = 0.5, 1.0, 0.1, 0.5
-"""Widths of the normal priors on the two factors' logarithms, on the discriminant's weight and on an offset's size."""
+LOG_SCALE_STD, LOG_SPREAD_STD, EVIDENCE_STD, OFFSET_STD = 0.5, 1.0, 0.2, 0.5
+"""Widths of the normal priors on the two factors' logarithms, on the discriminant's share and on an offset's size.
+
+The share is the spread of the weighted discriminant over the classes, in units of the logits' own spread.
+"""
 
 MAX_LOG_FACTOR = 14.0
 MAX_EXAMPLES, MAX_OUTPUTS = 2**14, 2**22
@@ -55,14 +58,15 @@ def fit_evidence_weight(raw: Prediction, y: Tensor, weights: Tensor, evidence: T
     rows = _rows(raw)
     loc, evidence = raw.loc[:, rows], evidence[rows]
     labels = y[rows].long().to(loc.device).reshape(1, -1, 1).expand(len(loc), -1, 1)
+    unit = EVIDENCE_STD * (loc.std(-1).mean() / evidence.std(-1).mean()).nan_to_num(0, 0).item()
 
     def log_prob(point: Point) -> Tensor:
-        logits = (loc + point[1] * EVIDENCE_STD * evidence) / math.exp(point[0])
+        logits = (loc + point[1] * unit * evidence) / math.exp(point[0])
         logits = logits if offset is None else logits + offset.at(point[2])
         return logits.log_softmax(-1).gather(-1, labels).logsumexp(0).squeeze(-1)
 
     stds = (LOG_SCALE_STD, 1.0, 0.0 if offset is None else OFFSET_STD)
-    return max(_most_probable(log_prob, weights[rows], stds)[1], 0.0) * EVIDENCE_STD
+    return max(_most_probable(log_prob, weights[rows], stds)[1], 0.0) * unit
 
 
 def _rows(raw: Prediction) -> slice:

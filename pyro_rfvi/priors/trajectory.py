@@ -3,7 +3,7 @@ from typing import Literal
 import pyro.distributions as dist
 from torch import Tensor
 
-from ..contexts import Adversarial, Context, Points
+from ..contexts import Adversarial, Context, InputContext, Points
 from ..distributions import TrajectoryNormal
 from ..head import Head, with_bias
 from ..trajectory import Trajectory
@@ -12,6 +12,9 @@ from .base import KLWeight, Prior, check_positive
 
 class TrajectoryPrior(Prior):
     """R-FVI's prior: what the last layer said along its own trajectory, less surely between classes (Eq. 6).
+
+    Its mean is computed from the features, so a backbone that was pulled towards it would chase its own output, and
+    collapse. The mean therefore trains the last layer alone. At new inputs, the variance trains the backbone too.
 
     It copies the trajectory's statistics, and later snapshots do not change it. The defaults are the paper's,
     which differ by task:
@@ -89,12 +92,8 @@ class TrajectoryPrior(Prior):
     def pair(self, head: Head, points: Points) -> tuple[dist.TorchDistribution, dist.TorchDistribution]:
         z = points.features.detach()
         p = self._at(z, self.top_k)
-        import os
-
-        G = os.environ.get("G", "var")
-        return head.at(
-            points.features if G == "all" else z, outputs=p.outputs, variance_at=z if G == "none" else points.features
-        ), p
+        variance_at = points.features if isinstance(self.context, InputContext) else z
+        return head.at(z, outputs=p.outputs, variance_at=variance_at), p
 
     def check(self, head: Head) -> None:
         if head.loc.shape != self.weight_mean.shape:

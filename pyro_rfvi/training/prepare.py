@@ -24,6 +24,7 @@ from .rates import default_rates
 from .recipes import Recipe, resolve
 from .settings import Settings, default_damping, default_epochs
 from .splits import Splits
+from .stopping import SLOWDOWN
 from .trainer import Trainer
 
 
@@ -139,6 +140,8 @@ def prepare(
         if epochs is None:
             epochs = default_epochs(size, batch_size, fine_tuning=known.pretrained and not freeze_backbone)
         rates = default_rates(bnn, optimizer, known.pretrained, known.fits) if lr is None else (lr, lr)
+        if lr is None and open_ended and recipe.early_stopping and splits.validation and not known.pretrained:
+            rates = rates[0] / SLOWDOWN, rates[1] / SLOWDOWN
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
         damping = default_damping(bnn, rates[1]) if known.fits and freeze_backbone and lr is None else 1.0

@@ -19,6 +19,8 @@ from .examples import Examples
 
 LARGE = 8.0
 """A column with a larger standard deviation is standardised."""
+FAINT = 0.2
+"""So is one with a smaller standard deviation than this, unless it is one of many such."""
 HUGE = 30.0
 """Values of this root mean square are refused where they cannot be standardised."""
 
@@ -71,10 +73,13 @@ def column_scales(table: Tensor) -> tuple[Tensor, Tensor]:
     std, varies = table.std(0, correction=0), spread > 1e-12 * mean.abs()
     # Rare one-hot columns and the borders of images are small by right, and so is each of an embedding's many columns.
     is_dense = varies & (upper_quartile > lower_quartile)
-    is_faint = is_dense & (std.maximum(spread) < min(0.2, 0.5 / table.shape[1] ** 0.5))
+    is_faint = is_dense & (std.maximum(spread) < min(FAINT, 0.5 / table.shape[1] ** 0.5))
     is_awkward = is_faint | (std.minimum(spread) > LARGE) | (mean.abs() > 2 * spread.clamp_min(1))
     changed = is_awkward | (is_awkward.any() & (table.abs().amax(0) > LARGE))
     unit = torch.where(is_dense, spread, spread.clamp_min(1))
+    fine = spread[is_dense & ~changed]
+    if len(fine) and fine.median() < FAINT:  # at a size of 1, an embedding's dead columns would drown out the others
+        unit = torch.where(is_faint, unit / fine.median(), unit)
     return mean * changed, torch.where(changed, unit, 1.0)
 
 

@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ..models import BNN
 
-STRETCH = 4
-"""How many times the usual epochs an open-ended run may take."""
+STRETCH, SLOWDOWN = 4, 3
+"""An open-ended run may take four times the usual epochs, and a new network then learns at a third of the rate."""
 
 AVERAGE_EVERY, AVERAGE_POWER = 4, 3
 """Every fourth step joins the average, with a weight of about its number cubed: the last sixth counts for half."""

@@ -120,7 +120,7 @@ class _SideBySide(Examples):
 
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         batches = list(batches)
-        streams = (part._load(rows[:, member] for rows in batches) for member, part in enumerate(self.parts))
+        streams = (part._load([rows[:, member] for rows in batches]) for member, part in enumerate(self.parts))
         for loaded in zip(*streams, strict=True):
             x, y = zip(*loaded, strict=True)
             yield torch.stack(x, 1), torch.stack(y, 1)
