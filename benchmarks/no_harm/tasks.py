@@ -98,6 +98,7 @@ TASKS = {
     "diabetes": Task(bundled("diabetes"), narrow_mlp, 290),
     "boston-100": Task(uci("boston"), mlp, 100),
     "concrete": Task(uci("concrete"), mlp, 680),
+    "concrete-short": Task(uci("concrete"), narrow_mlp, 680, epochs=30),
     "energy": Task(uci("energy"), narrow_mlp, 500),
     "wine": Task(uci("wine-quality-red"), mlp, 1000),
     "insurance": Task(table("insurance", amounts=True), narrow_mlp, 800),

@@ -15,6 +15,18 @@ GRID = 0.2
 """The spacing of the log temperatures that are tried."""
 
 
+def weighted_nll(
+    likelihood: Any, f: Tensor, y: Tensor, weights: Tensor | None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Σ w · NLL and Σ w for outputs f, where w is a row's weight times its class's."""
+    y = likelihood.conform(y, f)
+    log_probs = likelihood.distribution(f, scale).log_prob(y)
+    w = torch.ones_like(log_probs)
+    for factor in (weights, likelihood.example_weights(y)):
+        w = w if factor is None else w * factor.to(w)
+    return -(w * log_probs).sum(), w.sum()
+
+
 @dataclass(frozen=True)
 class HeldOutOutputs:
     """A network's mean outputs f for held-out targets y.
@@ -31,13 +43,9 @@ class HeldOutOutputs:
 
     def nll(self, scale: float = 1.0) -> float:
         """The weighted mean, at a temperature or a factor on the noise."""
-        y = self.likelihood.conform(self.y, self.f)
-        log_probs = self.likelihood.distribution(self.f, scale).log_prob(y)
-        weights = torch.ones_like(log_probs)
-        for factor in (self.weights, self.likelihood.example_weights(y)):
-            weights = weights if factor is None else weights * factor.to(weights)
-        totals, counts = zip(*self.gather(((weights * log_probs).sum().item(), weights.sum().item())), strict=True)
-        return -sum(totals) / sum(counts)
+        own = torch.stack(weighted_nll(self.likelihood, self.f, self.y, self.weights, scale)).tolist()
+        totals, counts = zip(*self.gather(own), strict=True)
+        return sum(totals) / sum(counts)
 
     def tempered_nll(self, size: int) -> float:
         """The least of nll(scale) + (log scale)² / (2 · size · 0.5²): what calibration minimises on `size` rows."""

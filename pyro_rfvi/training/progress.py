@@ -1,6 +1,6 @@
 """How far a run has come, as nested dicts and lists of tensors and plain values, and back."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import state
 from ..grouping import Grouping
 from .divergence import LossWatch
-from .stopping import EarlyStopping
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -63,7 +62,7 @@ def restore_loop(run: "Trainer", saved: dict[str, Any]) -> None:
     optimizer["state"] = {int(index): moments for index, moments in optimizer["state"].items()}  # JSON's keys are text
     run.optim.set_state(saved["optimizer"])
     run.part, run.watch = saved["part"] and PartOfEpoch(**saved["part"]), LossWatch(**saved["watch"])
-    run.stopping = EarlyStopping(**saved.get("stopping", {}))
+    run.stopping = replace(run.stopping, **saved.get("stopping", {}))  # version 1 has none
     for each, records in zip((run, *run.runs), saved["records"], strict=True):
         each.whole.history[:] = records["history"]
         grouping = records["grouping"] and Grouping(**records["grouping"])

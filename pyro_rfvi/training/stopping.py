@@ -20,13 +20,15 @@ AVERAGE_EVERY, AVERAGE_POWER = 4, 3
 
 @dataclass
 class EarlyStopping:
-    """Tensors are kept by their names in the model.
+    """Tensors are kept by their names in the model. A loss is in nats, summed over the held-out rows.
 
+    :param usual_epochs: how long the run would be without early stopping.
     :param average: of the trained weights and the normalisation statistics.
     :param best: those and the backbone's other buffers, on the CPU, as they were when `best_loss` was seen.
-    :param gain_epoch: the last epoch that gained a nat over all the held-out rows together, and `gain_loss` its loss.
+    :param gain_epoch: the last epoch that gained a nat, and `gain_loss` its loss.
     """
 
+    usual_epochs: int
     average: dict[str, Tensor] = field(default_factory=dict)
     best: dict[str, Tensor] = field(default_factory=dict)
     best_epoch: int = 0
@@ -70,18 +72,18 @@ class EarlyStopping:
         finally:
             swap()
 
-    def consider(self, bnn: BNN, loss: float, epoch: int, size: int) -> None:
-        """Keep the model's present state if its mean `loss` on `size` held-out rows is the lowest yet."""
+    def consider(self, bnn: BNN, loss: float, epoch: int) -> None:
+        """Keep the model's present state if its `loss` is the lowest yet."""
         if loss < self.best_loss:
             tensors = self._live | dict(bnn.backbone.named_buffers("backbone"))
             self.best = {name: _on_cpu(tensor) for name, tensor in tensors.items()}
             self.best_epoch, self.best_loss = epoch, loss
-        if loss < self.gain_loss - 1 / size:
+        if loss < self.gain_loss - 1:
             self.gain_epoch, self.gain_loss = epoch, loss
 
-    def has_had_enough(self, epoch: int, usual_epochs: int) -> bool:
+    def has_had_enough(self, epoch: int) -> bool:
         """Whether no nat was gained in half the usual run, plus a quarter of the time that the last gain took."""
-        return epoch - self.gain_epoch >= usual_epochs / 2 + self.gain_epoch / 4
+        return epoch - self.gain_epoch >= self.usual_epochs / 2 + self.gain_epoch / 4
 
     @torch.no_grad()
     def restore_best(self, bnn: BNN) -> None:

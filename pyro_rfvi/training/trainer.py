@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -20,13 +21,15 @@ from ..inputs import Inputs
 from ..models import BNN
 from ..modes import seeded
 from ..trajectory import Trajectory
-from . import frozen, linear_probe
+from . import frozen
 from .checkpoint import Checkpoint
 from .divergence import LossWatch, diverged, has_finite_weights
 from .examples import Examples, Stream
 from .held_out import HeldOutOutputs
+from .linear_probe import regularization_path
 from .progress import PartOfEpoch
 from .recipes import Recipe, resolve
+from .selection import Selection
 from .settings import Settings
 from .splits import Splits
 from .steps import Stepper
@@ -72,7 +75,7 @@ class Trainer:
         else:
             self.bnn, self.data = bnn, splits.map(lambda examples: examples.to(bnn.posterior.loc))
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
-        self.stopping = EarlyStopping()
+        self.stopping = EarlyStopping(settings.epochs)
         self.max_epochs = settings.epochs * (STRETCH if settings.open_ended and self.keeps_best else 1)
         self.num_steps = self.max_epochs * self.steps_per_epoch
         self.optim = settings.build_optimizer(self.bnn, self.num_steps)
@@ -97,10 +100,8 @@ class Trainer:
     @property
     def is_over(self) -> bool:
         """Whether the epochs are used up, or an open-ended run is in phase II and has stopped gaining."""
-        may_stop = self.settings.open_ended and self.keeps_best and self.step > self.switch_step
-        return self.epoch >= self.max_epochs or (
-            may_stop and self.part is None and self.stopping.has_had_enough(self.epoch, self.settings.epochs)
-        )
+        may_stop = self.settings.open_ended and self.keeps_best and self.step > self.switch_step and self.part is None
+        return self.epoch >= self.max_epochs or (may_stop and self.stopping.has_had_enough(self.epoch))
 
     @property
     def switch_step(self) -> int:
@@ -112,7 +113,7 @@ class Trainer:
 
     @property
     def snapshot_steps(self) -> range:
-        spacing = max(self.settings.epochs * self.steps_per_epoch // 50, 1)
+        spacing = max(min(self.settings.epochs * self.steps_per_epoch // 50, self.switch_step - 1), 1)
         return range(self.switch_step, 0, -spacing)[: self.recipe.snapshots]
 
     def resume(self, folder: PathLike | None) -> Self:
@@ -201,10 +202,10 @@ class Trainer:
 
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
-        if self.keeps_best and self.step == 0:
+        if self.step == 0 and (selection := self._selection()):
             self._set_at_rest(False)
             with self._seeded(), _unchecked():
-                self._consider_untrained_states(self.data.validation)
+                self._offer_untrained(selection)
         switch, snapshots = self.switch_step, self.snapshot_steps
         part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         self.part = part
@@ -244,46 +245,28 @@ class Trainer:
         loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
         distributed.copy_from_first(self.bnn.backbone.buffers())
         row = {"epoch": self.epoch + 1, "phase": 2 if self.bnn.priors else 1, "lr": part.lr, "loss": loss}
-        if self.data.validation is not None:
-            row |= self._validate(self.data.validation)
+        if selection := self._selection():
+            row |= selection.offer_with_average(self.epoch + 1)
+        elif self.data.validation is not None:
+            row["validation_nll"] = self._nll(self.data.validation)
         self.epoch, self.part = self.epoch + 1, None
         if self.is_over:
             self.watch.check_ending(self.step)
             self._check_weights()
         return row
 
-    def _validate(self, held_out: Examples) -> dict[str, float]:
-        """The held-out NLL. Early stopping considers both the present weights and their running average."""
-        if not self.keeps_best:
-            return {"validation_nll": self._nll(held_out)}
+    def _selection(self) -> Selection | None:
+        held_out = self.data.validation
+        if held_out is None or not self.keeps_best:
+            return None
+        return Selection(self.bnn, self.stopping, partial(self._outputs, held_out), len(held_out), self.will_calibrate)
 
-        nll, present = self._consider(held_out, self.epoch + 1)
-        with self.stopping.averaged():
-            distributed.copy_from_first(self.bnn.backbone.buffers())
-            _, averaged = self._consider(held_out, self.epoch + 1)
-        return {"validation_nll": nll, "stopping_nll": min(present, averaged)}
-
-    @torch.no_grad()
-    def _consider(self, held_out: Examples, epoch: int) -> tuple[float, float]:
-        """Offer the present state to early stopping. Give its NLL, and the loss that it was judged by."""
-        outputs = self._outputs(held_out)
-        nll = outputs.nll()
-        loss = outputs.tempered_nll(len(held_out)) if self.will_calibrate else nll
-        self.stopping.consider(self.bnn, loss, epoch, len(held_out))
-        return nll, loss
-
-    @torch.no_grad()
-    def _consider_untrained_states(self, held_out: Examples) -> None:
-        """Epoch 0's candidates: a network that fits already, or a linear probe of cached features."""
-        loc, given = self.bnn.posterior.loc, self.bnn.posterior.loc.clone()
+    def _offer_untrained(self, selection: Selection) -> None:
+        """Epoch 0's states: a network that fits already, or else linear probes of cached features."""
         if self.whole.recipe.get("head_fits"):
-            self._consider(held_out, 0)
-        elif self.bnn is not self.whole and self.bnn.likelihood.is_discrete:
-            for probe in linear_probe.regularization_path(self.bnn.likelihood, self.data.train, loc):
-                distributed.copy_from_first([loc.copy_(probe)])
-                if self._consider(held_out, 0)[1] > self.stopping.best_loss:
-                    break
-            loc.copy_(given)
+            selection.offer(0)
+        elif isinstance(self.data, frozen.CachedSplits) and self.bnn.likelihood.is_discrete:
+            selection.offer_path(regularization_path(self.bnn.likelihood, self.data.train, self.bnn.posterior.loc))
 
     def _set_at_rest(self, value: bool) -> None:
         """Say whether the run's state is whole, so that a checkpoint could be written from it."""
@@ -333,10 +316,13 @@ class Trainer:
         total = sum(self.bnn.predict(x).log_prob(y).sum().item() for x, y in batches)
         return -sum(batches.gather(total)) / len(examples)
 
+    @torch.no_grad()
     def _outputs(self, examples: Examples) -> HeldOutOutputs:
         batches, head = self.bnn.batches(examples.shard), Head(self.bnn.posterior.loc)
-        f, y = map(torch.cat, zip(*((head.mean(self.bnn.features(x)), y) for x, y in batches), strict=True))
-        return HeldOutOutputs(self.bnn.likelihood, f, y, examples.own_part.weights, batches.gather)
+        f, y = zip(*((head.mean(self.bnn.features(x)), y) for x, y in batches), strict=True)
+        return HeldOutOutputs(
+            self.bnn.likelihood, torch.cat(f), torch.cat(y), examples.own_part.weights, batches.gather
+        )
 
     def _seeded(self, *keys: int) -> AbstractContextManager[None]:
         return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.posterior.loc.device)
