@@ -1,6 +1,5 @@
 """One seed of one task: train everybody, and score them alike."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,14 +29,13 @@ OURS = (AUTO, *ABLATIONS, BY_ENTROPY, MAP_AS_AUTO)
 
 
 class Contest:
-    """The `folder` keeps the trained weights and the rivals' scores, so that a stopped contest goes on."""
+    """The `folder` keeps the rivals' scores, so that a stopped contest does not train them again."""
 
     def __init__(self, task: Task, seed: int, folder: Path) -> None:
         self.task, self.folder, self.options = task, folder, {**task.options, "seed": seed, "device": "cpu"}
         with seeded(seed, torch.device("cpu")):
             self.network = task.build()
         self.run = prepare(self.network, task.train, **self.options)
-        self.untrained = copy.deepcopy(self.run.bnn)
         self.validation = self.run.splits.check_held_out()
         self.sets = {"validation": self.validation.data, "test": task.test, **task.foreign}
         self.y = self.run.whole.batches(task.test).targets()
@@ -45,26 +43,21 @@ class Contest:
     @torch.no_grad()
     def rows(self) -> dict[str, Row]:
         """Each contender's scores."""
-        plain, predictions = self._branch("map", None)
+        plain, predictions = self._branch(None)
         if not (file := self.folder / "rivals.json").exists():
             file.write_text(json.dumps(self._rivals(plain, predictions)))
         rows = {**json.loads(file.read_text()), MAP_AS_AUTO: self._ours(predictions)}
         for name, priors in ABLATIONS.items() if self.task.with_peers and not self.run.frozen else ():
-            rows[name] = self._ours(self._branch(priors.__name__, priors)[1])
-        auto, predictions = self._branch("auto", self.run.recipe.priors)
-        rows[AUTO] = self._ours(predictions) | {"corruptions": auto.whole.recipe["corruptions"]}
+            rows[name] = self._ours(self._branch(priors)[1])
+        auto, predictions = self._branch(self.run.recipe.priors)
+        kept = [f.__name__ for prior in auto.bnn.priors for f in getattr(prior.context, "corruptions", ())]
+        rows[AUTO] = self._ours(predictions) | {"corruptions": kept}
         return rows | {BY_ENTROPY: self._detection({name: p.entropy for name, p in predictions.items()})}
 
-    def _branch(self, name: str, priors: Any) -> tuple[Trainer, dict[str, Any]]:
+    def _branch(self, priors: Any) -> tuple[Trainer, dict[str, Any]]:
         """A run that leaves "auto" where its priors begin, and its calibrated predictions."""
-        if not (file := self.folder / f"{name}.pt").exists():
-            self.run.run(until=self.run.switch_step // self.run.steps_per_epoch)
-            bnn = self.run.branch(replace(self.run.recipe, priors=priors)).run().bnn
-            kept = [f.__name__ for prior in bnn.priors for f in getattr(prior.context, "corruptions", ())]
-            torch.save((bnn.state_dict(), kept), file)
-        run = self.run.branch(self.run.recipe)
-        weights, run.whole.recipe["corruptions"] = torch.load(file)
-        run.bnn.load_state_dict({key: value for key, value in weights.items() if "calibration" not in key}, False)
+        self.run.run(until=self.run.switch_step // self.run.steps_per_epoch)
+        run = self.run.branch(replace(self.run.recipe, priors=priors)).run()
         bnn = run.finish()
         return run, {name: bnn.predict(examples) for name, examples in self.sets.items()}
 
@@ -88,7 +81,8 @@ class Contest:
         }
         if self.task.with_peers:
             logits |= {f"laplace-torch, {how}": f for how, f in rivals.laplace(h, y, held_out, head).items()}
-            logits["vbll"] = rivals.vbll(self.run, self.untrained, self.sets, h, held_out)
+            untrained = prepare(self.network, self.task.train, method="map", **self.options)
+            logits["vbll"] = rivals.vbll(untrained, self.sets, h, held_out)
             sngp = baselines.sngp(self.network, self.task.train, calibrate=False, progress=False, **self.options)
             theirs = {name: sngp.predict(examples) for name, examples in self.sets.items()}
             logits["SNGP"] = {name: p.probs.clamp_min(1e-30).log() for name, p in theirs.items()}

@@ -79,12 +79,12 @@ def laplace(h: Sets, y: Tensor, validation_y: Tensor, head: Head) -> dict[str, S
     return {"marginal likelihood": by_evidence, "validation": {name: logits(z) for name, z in scored.items()}}
 
 
-def vbll(run: Trainer, untrained: BNN, sets: Mapping[str, Any], h: Sets, validation_y: Tensor) -> Sets:
-    """vbll's discriminative layer, trained as `run` was, with the backbone.
+def vbll(run: Trainer, sets: Mapping[str, Any], h: Sets, validation_y: Tensor) -> Sets:
+    """vbll's discriminative layer, trained with the backbone of a fresh `run`, and with its settings.
 
     Its KL has the weight 1/N. On a frozen backbone's features h, where data are few, validation may lower that.
     """
-    tries = []
+    tries, untrained = [], run.bnn
     for weight in (1, 0.1, 0.01, 0.001) if run.frozen else (1,):
         with seeded(run.seed, torch.device("cpu")):
             layer = _trained_vbll(run, untrained.train(), weight)

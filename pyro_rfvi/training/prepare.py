@@ -111,6 +111,7 @@ def prepare(
         bnn.preprocessing, bnn.class_names = preprocessing, names
         bnn.recipe = {
             "timm_name": timm_name,
+            "member": member,
             "ordered": bool(ordered),
             "freeze_backbone": freeze_backbone,
             "chunk_size": _chunk_size(batch_size, accumulate) if is_bounded else None,
@@ -140,7 +141,8 @@ def prepare(
         if epochs is None:
             epochs = default_epochs(size, batch_size, fine_tuning=known.pretrained and not freeze_backbone)
         rates = default_rates(bnn, optimizer, known.pretrained, known.fits) if lr is None else (lr, lr)
-        if lr is None and open_ended and recipe.early_stopping and splits.validation and not known.pretrained:
+        is_stretched = open_ended and recipe.early_stopping and splits.validation is not None
+        if is_stretched and lr is None and not (likelihood.is_discrete or known.pretrained):
             rates = rates[0] / SLOWDOWN, rates[1] / SLOWDOWN
         if weight_decay is None:
             weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0

@@ -11,8 +11,12 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ..models import BNN
 
-STRETCH, SLOWDOWN = 4, 3
-"""An open-ended run may take four times the usual epochs, and a new network then learns at a third of the rate."""
+STRETCH = 4
+"""How many times the usual epochs an open-ended run may take."""
+
+SLOWDOWN = 3
+"""What divides a new regression network's rate in such a run. As a learned noise shrinks, the gradients do not, so
+Adam's steps would stay as large as the first ones until the schedule's distant end."""
 
 AVERAGE_EVERY, AVERAGE_POWER = 4, 3
 """Every fourth step joins the average, with a weight of about its number cubed: the last sixth counts for half."""

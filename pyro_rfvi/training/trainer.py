@@ -262,10 +262,14 @@ class Trainer:
         return Selection(self.bnn, self.stopping, partial(self._outputs, held_out), len(held_out), self.will_calibrate)
 
     def _offer_untrained(self, selection: Selection) -> None:
-        """Epoch 0's states: a network that fits already, or else linear probes of cached features."""
+        """Epoch 0's states: a network that fits already, or else linear probes of cached features.
+
+        An ensemble's later members get no probes, which would make them all alike.
+        """
+        is_linear = isinstance(self.data, frozen.CachedSplits) and self.bnn.likelihood.is_discrete
         if self.whole.recipe.get("head_fits"):
             selection.offer(0)
-        elif isinstance(self.data, frozen.CachedSplits) and self.bnn.likelihood.is_discrete:
+        elif is_linear and not self.whole.recipe.get("member"):
             selection.offer_path(regularization_path(self.bnn.likelihood, self.data.train, self.bnn.posterior.loc))
 
     def _set_at_rest(self, value: bool) -> None:
