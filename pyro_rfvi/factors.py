@@ -15,7 +15,8 @@ from .weights import effective
 LOG_SCALE_STD, LOG_SPREAD_STD, EVIDENCE_STD, OFFSET_STD = 0.5, 1.0, 0.2, 0.5
 """Widths of the normal priors on the two factors' logarithms, on the discriminant's share and on an offset's size.
 
-The share is the spread of the weighted discriminant over the classes, in units of the logits' own spread.
+The share is the spread of the weighted discriminant over the classes, in units of the logits' own, or of 1 if
+that is more.
 """
 
 MAX_LOG_FACTOR = 14.0
@@ -58,7 +59,7 @@ def fit_evidence_weight(raw: Prediction, y: Tensor, weights: Tensor, evidence: T
     rows = _rows(raw)
     loc, evidence = raw.loc[:, rows], evidence[rows]
     labels = y[rows].long().to(loc.device).reshape(1, -1, 1).expand(len(loc), -1, 1)
-    unit = EVIDENCE_STD * (loc.std(-1).mean() / evidence.std(-1).mean()).nan_to_num(0, 0).item()
+    unit = EVIDENCE_STD * (loc.std(-1).mean().clamp_min(1) / evidence.std(-1).mean()).nan_to_num(0, 0).item()
 
     def log_prob(point: Point) -> Tensor:
         logits = (loc + point[1] * unit * evidence) / math.exp(point[0])

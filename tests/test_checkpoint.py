@@ -291,3 +291,31 @@ def test_weights_that_the_last_step_ruins_are_not_returned(validation):
 def test_a_loss_that_explodes_and_stays_finite_is_an_error():
     with pytest.raises(FloatingPointError, match=r"shot up at step \d and never came back"):
         fit(networks.mlp(4, 1), curve(200), method="map", lr=1.0, epochs=5, seed=0, progress=False)
+
+
+def test_a_run_resumes_on_hardware_with_another_precision(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, precision="bfloat16", callback=stop_after(2))
+    assert len(run(tmp_path, precision="float32", augment=(rest := Jitter())).history) == 5 and rest.steps == 9
+
+
+def test_other_sample_weights_are_refused(tmp_path):
+    run(tmp_path, sample_weight=1 + torch.arange(64) % 2)
+    with pytest.raises(ValueError, match="differs in sample_weight"):
+        run(tmp_path, sample_weight=1 + torch.arange(64) % 3)
+
+
+@pytest.mark.parametrize("method", ["rfvi", "auto"])
+def test_a_checkpoint_from_before_early_stopping_resumes_or_is_left_intact(method, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, method=method, callback=stop_after(2))
+    content, tensors = checkpoint.FORMAT.read(file := tmp_path / "checkpoint.safetensors")
+    del content["loop"]["stopping"], content["fingerprint"]["early stopping"]
+    replace(checkpoint.FORMAT, version=1).write(file, content, tensors)
+    before = file.read_bytes()
+    if method == "rfvi":
+        assert_same(run(tmp_path, method=method), run(method=method))
+    else:
+        with pytest.raises(ValueError, match="had no early stopping"):
+            run(tmp_path, method=method)
+        assert file.read_bytes() == before

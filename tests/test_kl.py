@@ -116,8 +116,8 @@ def test_trajectory(bnn, size):
         (smoothed @ mu, torch.maximum((2 * nearest**2 - smoothed**2) @ sigma2, nearest**2 @ sigma2).diag())
         for mu, sigma2 in zip(trajectory.weight_mean, 100 * trajectory.weight_variance, strict=True)
     ]
-    kl = library_kl(bnn, priors.TrajectoryPrior(trajectory, contexts.Batch(), "elbo"), x[:size])
-    assert_same(kl, total_kl(posterior_at(bnn, h), ps), bnn)
+    kl = library_kl(bnn, priors.TrajectoryPrior(trajectory, contexts.Batch(), "elbo", mean="smoothed"), x[:size])
+    assert_same(kl, total_kl(posterior_at(bnn, h.detach()), ps), bnn)
 
 
 @pytest.mark.parametrize(("kl_weight", "scale"), [("elbo", lambda size: 1), (0.5, lambda size: 0.5 * N / size)])

@@ -1,5 +1,7 @@
 """Ensemble members that train as one batched network, against the same members trained apart."""
 
+from dataclasses import replace
+
 import pyro.distributions as dist
 import pytest
 import torch
@@ -9,6 +11,7 @@ import pyro_rfvi as rfvi
 from pyro_rfvi import contexts, likelihoods, networks
 from pyro_rfvi.training import prepare, steps
 from pyro_rfvi.training.folds import on_fold
+from pyro_rfvi.training.recipes import auto_values
 from pyro_rfvi.training.together import Together
 
 from .toys import blobs, curve
@@ -98,7 +101,8 @@ def test_folds_are_stratified_and_no_member_trains_on_its_own():
 
 def test_members_that_memorise_noise_are_calibrated_on_rows_that_they_never_saw():
     x, y = torch.randn(1100, 10), torch.randn(1100)
-    options = {"folds": True, "epochs": 60, "lr": 0.03, "seed": 0, "progress": False}
+    method = replace(auto_values.AUTO, early_stopping=False)
+    options = {"method": method, "folds": True, "epochs": 60, "lr": 0.03, "seed": 0, "progress": False}
     ensemble = rfvi.fit_ensemble(networks.mlp(10, 1), (x[:100], y[:100]), **options)
     assert (ensemble.predict(x[:100]).mean - y[:100]).std() < 0.5
     assert 0.88 < rfvi.evaluate(ensemble, (x[100:], y[100:]))["coverage"] < 0.995

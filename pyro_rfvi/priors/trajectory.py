@@ -3,7 +3,7 @@ from typing import Literal
 import pyro.distributions as dist
 from torch import Tensor
 
-from ..contexts import Adversarial, Context, InputContext, Points
+from ..contexts import Adversarial, Batch, Context, InputContext, Points
 from ..distributions import TrajectoryNormal
 from ..head import Head, with_bias
 from ..trajectory import Trajectory
@@ -30,8 +30,8 @@ class TrajectoryPrior(Prior):
 
     :param std_scale: the paper's "variance scale". It multiplies the weights' standard deviation σ.
     :param top_k: at each point, act only on the k outputs with the largest prior mean.
-    :param mean: "smoothed" is the paper's μ·ĥ. "features" is μ·z, since for a regression the paper's form is a
-        staircase over the bins.
+    :param mean: "smoothed" is the paper's μ·ĥ. "features" is μ·z, which agrees with the network at its own data.
+        It is the default on `Batch` too, since the paper's form is a staircase over bins or overlapping classes.
     :param temperature: multiplies the distances in Eq. 10; by default 1/(2H).
 
     See `Prior` for `relative` and `subsets`; the paper's experiments use `subsets=(4, 32)`.
@@ -78,7 +78,8 @@ class TrajectoryPrior(Prior):
         context, kl_weight = context or Adversarial(radius), weight if kl_weight is None else kl_weight
         super().__init__(context, kl_weight, relative=relative, subsets=subsets, prototypes=prototypes)
 
-        self.prototypes, self.top_k, self.mean = prototypes, top_k, mean or form
+        self.prototypes, self.top_k = prototypes, top_k
+        self.mean = mean or ("features" if isinstance(self.context, Batch) else form)
         variance = trajectory.weight_variance * std_scale**2
         # The bias's feature is always 1, so this keeps every output's variance above 0 at every point.
         variance[:, -1].clamp_(min=1e-6 * variance.mean().item())

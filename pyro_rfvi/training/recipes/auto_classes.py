@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 def on_the_trajectory(run: "Trainer") -> list[Prior]:
-    """The paper's prior, at adversarial features. It gives the last layer its variance, and leaves the backbone be."""
-    return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True)]
+    """The paper's prior at adversarial features, with a mean that cannot blur classes that overlap."""
+    return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True, mean="features")]
 
 
 def on_corruptions(run: "Trainer") -> list[Prior]:
