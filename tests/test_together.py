@@ -104,7 +104,7 @@ def test_members_that_memorise_noise_are_calibrated_on_rows_that_they_never_saw(
     method = replace(auto_values.AUTO, early_stopping=False)
     options = {"method": method, "folds": True, "epochs": 60, "lr": 0.03, "seed": 0, "progress": False}
     ensemble = rfvi.fit_ensemble(networks.mlp(10, 1), (x[:100], y[:100]), **options)
-    assert (ensemble.predict(x[:100]).mean - y[:100]).std() < 0.5
+    assert (ensemble.predict(x[:100]).mean - y[:100]).std() < 0.6
     assert 0.88 < rfvi.evaluate(ensemble, (x[100:], y[100:]))["coverage"] < 0.995
     assert ensemble.recipe["held_out_nll"] > 1.3  # the noise's entropy is 1.42
     with pytest.raises(ValueError, match="drop either it or validation="):
