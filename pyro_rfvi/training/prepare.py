@@ -60,6 +60,7 @@ def prepare(
 
     :param method: "auto", a key of `recipes.RECIPES`, or a `Recipe`.
     :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
+        "auto" then takes from half to four times that, for as long as the held-out data gain.
     :param validation: held-out data, or the share to split off by class. By default 10%, or up to 20% of few
         groups, and at most 5,000 rows. Identical inputs stay on one side of the split.
     :param groups: an id for each row, such as a patient's. A group stays on one side of the split too.
