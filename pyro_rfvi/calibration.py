@@ -148,6 +148,19 @@ class Calibration(FullPrecision):
                     zip(_DENSITIES[name], vars(part).values(), strict=True) if name in _DENSITIES else {name: part}
                 )
         self._adopt(tables)
+        if len(known) > 1 and blocks is not None and 2 * len(blocks.unique()) < len(blocks):
+            self._admit(known[1])
+
+    def widen(self, factor: float) -> None:
+        """Multiply a regression's standard deviations."""
+        with torch.inference_mode(False):
+            self.scale, self.spread = self.scale * factor, self.spread * factor
+
+    def _admit(self, familiar: Prediction) -> None:
+        """Raise the novelty thresholds to at least the familiar inputs' own, since a few blocks may all be calm."""
+        scores, size = self(familiar).novelty.sort().values, len(self.novelties)
+        ranks = torch.arange(1, size + 1, device=scores.device) * len(scores) // (size + 1)
+        self.novelties.clamp_(min=scores[ranks].to(self.novelties))
 
     def _adopt(self, tables: dict[str, Tensor]) -> None:
         # New tensors, not updates in place: earlier predictions still read the old ones. Ordinary ones too, since

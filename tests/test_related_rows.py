@@ -16,6 +16,7 @@ from pyro_rfvi.training import prepare
 from pyro_rfvi.weights import quantile_table
 
 from .test_calibration import linear
+from .toys import curve, small_bnn
 
 QUICK = {"epochs": 2, "lr": 0.01, "seed": 0, "progress": False}
 
@@ -118,3 +119,10 @@ def test_the_rate_holds_for_the_rest_of_a_smooth_series(route):
 def test_more_is_held_out_of_few_groups(size, held_out):
     data, groups = repeated(size, 4, 0.05)
     assert len(prepare(nn.Linear(8, 3), data, groups=groups).splits.validation) == 4 * held_out
+
+
+def test_calm_groups_do_not_make_familiar_inputs_novel():
+    bnn, (x, y) = small_bnn(likelihoods.Gaussian()), curve(1000)
+    calm = 0.3 * x[:100] + 0.01, y[:100]
+    bnn.calibrate(calm, familiar=(x[100:], y[100:]), groups=torch.arange(100) // 25)
+    assert bnn.predict(x[100:]).is_novel(0.05).float().mean() == pytest.approx(0.05, abs=0.01)

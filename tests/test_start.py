@@ -111,11 +111,19 @@ def test_weights_of_unknown_origin_keep_the_full_rate_and_their_values():
     assert not torch.equal(first.posterior.loc, second.posterior.loc)
 
 
+@pytest.mark.parametrize("std", [0.01, 0.1, 1.0])
+def test_normal_weights_and_biases_are_not_taken_for_trained(std):
+    network = networks.mlp(4, 3, (64, 64))
+    for weight in network.parameters():
+        nn.init.normal_(weight, 0, std)
+    assert not prepare(network, blobs(), validation=0.1).whole.recipe["pretrained"]
+
+
 def test_a_hugging_face_checkpoint_is_fine_tuned_and_a_bare_config_is_not(tmp_path):
     new, data = tiny_bert(), ({"input_ids": torch.randint(50, (48, 6))}, torch.arange(48) % 3)
     new.save_pretrained(tmp_path)
     loaded = type(new).from_pretrained(tmp_path)
-    for network, rate in [(loaded, 5e-5), (new, 0.01)]:
+    for network, rate in [(loaded, 1e-4), (new, 0.01)]:
         run = second_member(network, data)
         kept = torch.equal(run.whole.backbone.network.bert.pooler.dense.weight, network.bert.pooler.dense.weight)
         assert (run.settings.lr, kept) == (rate, network is loaded)

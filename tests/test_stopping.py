@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 from sklearn.datasets import load_diabetes
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, RidgeCV
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
@@ -119,6 +119,16 @@ def test_diabetes_is_fitted_about_as_well_as_by_a_line():
     assert scores["rmse"] < 1.08 * np.sqrt(np.mean((line - y[310:]) ** 2))
 
 
+def test_intervals_cover_although_a_few_rows_both_choose_the_state_and_calibrate_it():
+    def coverage(seed):
+        x, y = curve(2000, seed=seed)
+        y = y + 0.5 * torch.randn(2000)
+        bnn = rfvi.fit(networks.mlp(4, 1), (x[:80], y[:80]), epochs=40, seed=seed, progress=False)
+        return rfvi.evaluate(bnn, (x[80:], y[80:]))["coverage"]
+
+    assert 0.92 < np.mean([coverage(seed) for seed in range(8)]) < 0.99
+
+
 def test_training_that_only_harms_a_trained_network_is_undone():
     linear = nn.Linear(20, 3)
     linear.load_state_dict({"weight": 1.5 * torch.eye(3, 20), "bias": torch.zeros(3)})
@@ -130,11 +140,42 @@ def test_the_probes_are_scikit_learns_logistic_regressions():
     x, y = noisy(300)
     x, weights = (3 * x + 1).double(), 0.5 + torch.rand(300)
     train = replace(examples.read((x, y)), weights=weights)
-    path = linear_probe.regularization_path(likelihoods.Categorical(3), train, torch.zeros(3, 21).double())
+    path = linear_probe.logistic_path(likelihoods.Categorical(3), train, torch.zeros(3, 21).double())
     for c, layer in list(zip(linear_probe.INVERSE_PENALTIES, path, strict=True))[:4]:
         model = LogisticRegression(C=c / x.var(0, correction=0).sum().item(), tol=1e-10).fit(x, y, weights.numpy())
         probs = (x @ layer[:, :-1].T + layer[:, -1]).softmax(1)
         np.testing.assert_allclose(probs, model.predict_proba(x), atol=2e-3)
+
+
+@pytest.mark.parametrize("size", [12, 40])
+def test_ridge_has_the_least_error_when_each_row_is_left_out(size):
+    x, y = (part.double() for part in curve(size, width=20))
+    weights = 0.5 + torch.rand(size).double()
+    layer, noise = linear_probe.ridge(replace(examples.read((x, y)), weights=weights), y[:, None])
+    x, y, weights, layer = (part.numpy() for part in (x, y, weights, layer[0]))
+    gradient = x.T @ (weights * (y - x @ layer[:-1] - layer[-1]))
+    penalty = gradient @ layer[:-1] / (layer[:-1] @ layer[:-1])
+
+    def error(alpha):
+        fits = (Ridge(alpha).fit(x[kept], y[kept], weights[kept]) for kept in ~np.eye(size, dtype=bool))
+        left_out = np.array([fit.predict(x)[row] for row, fit in enumerate(fits)])
+        return np.average((left_out - y) ** 2, weights=weights) ** 0.5
+
+    np.testing.assert_allclose(layer[:-1], Ridge(penalty).fit(x, y, weights).coef_, atol=1e-8)
+    assert noise.item() == pytest.approx(error(penalty))
+    assert noise < 1.001 * min(error(penalty / 3), error(penalty * 3))
+
+
+@pytest.mark.parametrize("noise", ["learned", "input"])
+def test_wide_features_are_regressed_as_well_as_by_ridge(noise):
+    x = (torch.randn(1300, 10) @ torch.randn(10, 300)).div(3).relu()
+    y = x[:, :30].mean(1) + 0.1 * torch.randn(1300)
+    ridge = RidgeCV(np.logspace(-2, 4)).fit(x[:300], y[:300])
+    rival = np.sqrt(np.mean((ridge.predict(x[300:]) - y[300:].numpy()) ** 2))
+    likelihood = likelihoods.Gaussian(noise=noise)
+    bnn = rfvi.fit(nn.Linear(300, likelihood.num_outputs), (x[:300], y[:300]), likelihood=likelihood, epochs=5, **QUIET)
+    scores = rfvi.evaluate(bnn, (x[300:], y[300:]))
+    assert scores["rmse"] < 1.03 * rival and scores["coverage"] > 0.9
 
 
 def test_one_epoch_on_embeddings_matches_logistic_regression_despite_dead_columns():

@@ -59,7 +59,7 @@ def main(
         trials = [Trial.of(task, folders, seed, development) for seed in range(seeds)]
         runs = {
             each.__name__: [score(each, trial, kept / f"{name}-{each.__name__}-{trial.seed}.json") for trial in trials]
-            for each in (default, *rivals(task))
+            for each in (default, *rivals(trials[0]))
         }
         seconds += sum(scores["seconds"] for each in runs.values() for scores in each)
         ours = runs.pop("default")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from scipy.optimize import minimize_scalar
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -126,8 +126,17 @@ def logistic(trial: Trial) -> Scores:
     return trial.scores(min(tries, key=lambda attempt: attempt[0])[1])
 
 
-def rivals(task: Task) -> list[Callable[[Trial], Scores]]:
-    return [plain, logistic] if task.build is linear else [plain]
+def ridge(trial: Trial) -> Scores:
+    """scikit-learn's, on the same training rows, with the penalty that has the least leave-one-out error."""
+    x, y = trial.splits[0]
+    model = RidgeCV(torch.logspace(-4, 5, 37).tolist()).fit(x.double().numpy(), y.numpy())
+    return trial.scores(torch.tensor(model.predict(trial.test[0].numpy())).float())
+
+
+def rivals(trial: Trial) -> list[Callable[[Trial], Scores]]:
+    if trial.task.build is not linear:
+        return [plain]
+    return [plain, ridge if trial.truth.is_floating_point() else logistic]
 
 
 def _temperature(f: Tensor, y: Tensor) -> float:

@@ -104,6 +104,7 @@ TASKS = {
     "insurance": Task(table("insurance", amounts=True), narrow_mlp, 800),
     "california": Task(table("california", amounts=True), mlp, 10_000),
     "bike-short": Task(table("bike", drop=("dteday",), amounts=True), mlp, 5000, epochs=5),
+    "ames-linear": Task(table("ames", amounts=True), linear, 500),
     "frozen-clinc150": Task(CLINC, linear, 10_000),
     "frozen-clinc150-1500": Task(CLINC, linear, 1500),
     "frozen-banking": Task(BANKING, linear, 3000),

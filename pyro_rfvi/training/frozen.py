@@ -56,8 +56,7 @@ class CachedSplits(Splits):
             validation, profile = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
         return cls(train, validation, splits.sample_rows, profile, sample_profile, objection=splits.objection)
 
-    def calibrate(self, model: Predictor) -> None:
-        held_out = self.check_held_out()
+    def _fit_calibration(self, model: Predictor, held_out: Examples) -> None:
         (raw, y), (familiar, familiar_y) = model.read(held_out.data), model.read(self.sample.data)
         raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
         groups = repeats.blocks(held_out) if held_out.groups is None else held_out.groups

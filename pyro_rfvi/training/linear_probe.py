@@ -1,4 +1,4 @@
-"""Penalised logistic regression on fixed features. Adam's iterates never quite match it, wherever they are stopped."""
+"""Logistic and ridge regression on fixed features. Adam's iterates do not match them, wherever they are stopped."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import inputs
 from ..data import Batches
-from ..likelihoods import Likelihood
+from ..likelihoods import Gaussian, Likelihood
+from ..models import BNN
 from .examples import Examples
 from .held_out import weighted_nll
 
@@ -19,16 +20,50 @@ ITERATIONS = 30
 """L-BFGS's, for each penalty."""
 
 MAX_WORK = 2e10
-"""The most rows x features x outputs for which a few hundred passes are worth their time."""
+"""The most multiplications in a pass of L-BFGS, or in ridge regression's SVD, for which a probe is worth its time."""
+
+State = list[tuple[Tensor, Tensor]]
+"""Parameters, each with a value."""
+
+
+def probes(bnn: BNN, train: Examples) -> Iterator[State]:
+    """States of a model whose inputs are its features, from the most regularised on."""
+    likelihood, loc = bnn.likelihood, bnn.posterior.loc
+    if likelihood.is_discrete and len(train) * loc.numel() <= MAX_WORK:
+        yield from ([(loc, layer)] for layer in logistic_path(likelihood, train, loc))
+    elif isinstance(likelihood, Gaussian) and len(train) * loc.shape[1] * min(len(train), loc.shape[1]) <= MAX_WORK:
+        means, noise = (part.to(loc.dtype) for part in ridge(train, likelihood.ideal_outputs(train.targets)))
+        noise_rows = torch.nn.functional.pad(noise.log().unsqueeze(1), (bnn.num_features, 0))
+        yield [(loc, torch.cat([means, noise_rows])[: len(loc)])] + (
+            [] if likelihood.log_noise is None else [(likelihood.log_noise, noise.log())]
+        )
+
+
+def ridge(train: Examples, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The layer (D, H + 1) for targets y (N, D) with the least leave-one-out error, and that error's size, (D,)."""
+    h, w = (part.cpu().double() for part in _features_and_weights(train))
+    y, share = y.cpu().double(), w / w.sum()
+    mean_h, mean_y, root = share @ h, share @ y, w.sqrt().unsqueeze(1)
+    u, s, vh = torch.linalg.svd(root * (h - mean_h), full_matrices=False)
+    centred = root * (y - mean_y)
+    projected, leverages = u.T @ centred, u.square()
+
+    def left_out_error(penalty: Tensor) -> Tensor:
+        kept = s.square() / (s.square() + penalty)
+        residuals = (centred - u @ (kept.unsqueeze(1) * projected)) / (1 - share - leverages @ kept).unsqueeze(1)
+        return residuals.square().sum(0) / w.sum()
+
+    penalties = s.square().mean().clamp_min(1e-30) * torch.logspace(-6, 4, 41, dtype=s.dtype, device="cpu")
+    penalty = min(penalties, key=lambda penalty: left_out_error(penalty).log().sum())
+    weight = ((s / (s.square() + penalty)).unsqueeze(1) * projected).T @ vh
+    layer = torch.cat([weight, (mean_y - weight @ mean_h).unsqueeze(1)], dim=1)
+    return layer, left_out_error(penalty).sqrt().clamp_min(1e-4)
 
 
 @torch.enable_grad()
-def regularization_path(likelihood: Likelihood, train: Examples, like: Tensor) -> Iterator[Tensor]:
+def logistic_path(likelihood: Likelihood, train: Examples, like: Tensor) -> Iterator[Tensor]:
     """Last layers `like` this one, (Q, H + 1), under ever weaker penalties. Each starts from the one before."""
-    if len(train) * like.numel() > MAX_WORK:
-        return
-    features: Tensor = inputs.collect(Batches(train.data, batch_size=len(train)).unlabelled())
-    weights = torch.ones(len(train), device="cpu") if train.weights is None else train.weights
+    features, weights = _features_and_weights(train)
     size = max(2**22 // max(like.shape), 1)
     chunks = list(zip(*(values.split(size) for values in (features, train.targets, weights)), strict=True))
     variance, mean = (moment.to(like) for moment in torch.var_mean(features, 0, correction=0))
@@ -54,3 +89,8 @@ def regularization_path(likelihood: Likelihood, train: Examples, like: Tensor) -
         lbfgs = torch.optim.LBFGS([scaled], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
         lbfgs.step(partial(loss, inverse_penalty))
         yield layer().detach()
+
+
+def _features_and_weights(train: Examples) -> tuple[Tensor, Tensor]:
+    features = inputs.collect(Batches(train.data, batch_size=len(train)).unlabelled())
+    return features, torch.ones(len(train), device="cpu") if train.weights is None else train.weights

@@ -69,7 +69,7 @@ def prepare(
     :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
     :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
     :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights,
-        or 5e-5 for a pretrained transformer.
+        or about 5e-5 for a pretrained transformer.
     :param accumulate: send each batch through the network in this many parts, to save memory.
     :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
     :param pretrained: whether the network's weights know something. By default a timm name's and a Hugging Face

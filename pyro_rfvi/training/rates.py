@@ -4,8 +4,11 @@ import math
 
 from ..models import BNN
 
-TRANSFORMER_RATE = 5e-5
-"""AdamW's rate for a pretrained transformer, as in Hugging Face's own trainer."""
+TRANSFORMER_RATE, TRANSFORMER_WIDTH = 5e-5, 768
+"""AdamW's rate for a pretrained transformer of BERT's width, as in Hugging Face's own trainer.
+
+It goes inversely with the width, by at most a factor of 2.
+"""
 
 
 def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tuple[float, float]:
@@ -15,7 +18,8 @@ def default_rates(bnn: BNN, optimizer: str, pretrained: bool, fits: bool) -> tup
     """
     size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
     rate = min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
-    gentle = TRANSFORMER_RATE if _has_attention(bnn) else rate / 10
+    narrowness = min(max(TRANSFORMER_WIDTH / bnn.num_features, 0.5), 2)
+    gentle = TRANSFORMER_RATE * narrowness if _has_attention(bnn) else rate / 10
     if optimizer == "sgd":
         rate = 0.1 if bnn.likelihood.is_discrete else 0.01
         gentle = rate / 10

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from .. import distributed
 from ..contexts import InputContext
 from ..models import BNN
 from .held_out import HeldOutOutputs
+from .linear_probe import State
 from .stopping import EarlyStopping
 
 OOD_BONUS = 2.0
@@ -49,13 +49,13 @@ class Selection:
             return row | {"stopping_nll": min(row["stopping_nll"], self.offer(epoch)["stopping_nll"])}
 
     @torch.no_grad()
-    def offer_path(self, last_layers: Iterable[Tensor]) -> None:
+    def offer_path(self, states: Iterable[State]) -> None:
         """Offer these as epoch 0's, for as long as each is better than the one before."""
-        loc = self.bnn.posterior.loc
-        own, previous = loc.clone(), torch.inf
-        for layer in last_layers:
-            distributed.copy_from_first([loc.copy_(layer)])
+        own, previous = [(weight, weight.clone()) for weight in self.bnn.parameters()], torch.inf
+        for state in states:
+            distributed.copy_from_first([weight.copy_(value) for weight, value in state])
             if (loss := self.offer(0)["stopping_nll"]) > previous:
                 break
             previous = loss
-        loc.copy_(own)
+        for weight, value in own:
+            weight.copy_(value)

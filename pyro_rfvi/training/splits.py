@@ -10,10 +10,14 @@ from torch import Tensor
 
 from ..likelihoods import Categorical, Likelihood
 from ..models import Predictor
+from ..weights import effective
 from . import repeats
 from .examples import Examples, Stream
 
 MAX_VALIDATION = 5000
+
+OPTIMISM = 5.0
+"""A state that n rows chose fits them better than new rows, by about this much over n of its standard deviation."""
 MIN_GROUPS = 19
 """The fewest held-out groups that can set a threshold at 5%. Up to a fifth of the rows are held out to reach them."""
 STRETCHES = 4
@@ -82,6 +86,12 @@ class Splits:
 
     def calibrate(self, model: Predictor) -> None:
         held_out = self.check_held_out()
+        self._fit_calibration(model, held_out)
+        if "best_epoch" in model.recipe and not model.likelihood.is_discrete:
+            size = len(held_out) if held_out.weights is None else effective(held_out.weights).sum().item()
+            model.calibration.widen(1 + OPTIMISM / size)
+
+    def _fit_calibration(self, model: Predictor, held_out: Examples) -> None:
         own = held_out.own_part
         model.calibrate(held_out.shard, familiar=self.sample.shard, sample_weight=own.weights, groups=own.groups)
 

@@ -26,7 +26,7 @@ from .checkpoint import Checkpoint
 from .divergence import LossWatch, diverged, has_finite_weights
 from .examples import Examples, Stream
 from .held_out import HeldOutOutputs
-from .linear_probe import regularization_path
+from .linear_probe import probes
 from .progress import PartOfEpoch
 from .recipes import Recipe, resolve
 from .selection import Selection
@@ -176,7 +176,7 @@ class Trainer:
         """The model, in eval mode and calibrated on the validation data. Early stopping's is in its best state."""
         if self.keeps_best and self.stopping.best:
             self.stopping.restore_best(self.bnn)
-            self.whole.recipe["best_epoch"] = self.stopping.best_epoch
+            self.whole.recipe["best_epoch"] = self.bnn.recipe["best_epoch"] = self.stopping.best_epoch
         self.whole.recipe["evidence"] = self.bnn.recipe["evidence"] = self.recipe.evidence
         if calibrate:
             with self._seeded():
@@ -266,11 +266,10 @@ class Trainer:
 
         An ensemble's later members get no probes, which would make them all alike.
         """
-        is_linear = isinstance(self.data, frozen.CachedSplits) and self.bnn.likelihood.is_discrete
         if self.whole.recipe.get("head_fits"):
             selection.offer(0)
-        elif is_linear and not self.whole.recipe.get("member"):
-            selection.offer_path(regularization_path(self.bnn.likelihood, self.data.train, self.bnn.posterior.loc))
+        elif self.bnn is not self.whole and not self.whole.recipe.get("member"):
+            selection.offer_path(probes(self.bnn, self.data.train))
 
     def _set_at_rest(self, value: bool) -> None:
         """Say whether the run's state is whole, so that a checkpoint could be written from it."""

@@ -14,6 +14,7 @@ SIGMAS, CHANCE = 5.0, 1e-6
 """How far a statistic of a true draw may be off, in standard errors and as a probability."""
 ROUNDING = 1 + 2**-8
 """The most by which a draw has changed, if it has been through bfloat16."""
+ROUND_SCALES = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 MIN_WEIGHTS = 128
 """Fewer weights than this pass for one classic initialiser's or another's, however they were trained."""
 
@@ -42,8 +43,18 @@ def has_stock_matrices(network: nn.Module) -> bool:
 
 def looks_trained(network: nn.Module) -> bool:
     """Whether most of its biases and gains have moved or, if it has none, its matrices have."""
+    if _is_one_draw([values for values, _ in _drawn(network)]):
+        return False
     votes = [_has_moved(*vector) for vector in _vectors(network)]
     return 2 * sum(votes) >= len(votes) if votes else not is_untouched(network)
+
+
+def _is_one_draw(parts: list[Tensor]) -> bool:
+    """Whether all weights and biases have one round scale, such as a loop over `nn.init.normal_(p, 0, 0.1)` gives."""
+    sizes = [(values.square().mean().sqrt(), len(values)) for values in map(_sample, parts)]
+    return sum(part.ndim > 1 for part in parts) > 1 and any(
+        all((size / std).log().abs() < SIGMAS / math.sqrt(4 * count) for size, count in sizes) for std in ROUND_SCALES
+    )
 
 
 def _has_moved(values: Tensor, bound: float) -> bool:
