@@ -63,7 +63,7 @@ def test_both_phases_share_one_schedule(capsys):
     assert (bnn.num_data, bnn.recipe["method"], type(bnn.priors[0])) == (180, "auto", priors.TrajectoryPrior)
     output = capsys.readouterr()
     assert not output.out
-    assert "60/60" in output.err
+    assert "60/60" in output.err and "auto on cpu" in output.err
 
 
 @pytest.mark.parametrize("epochs", [1, 2, 5])

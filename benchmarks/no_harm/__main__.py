@@ -37,8 +37,9 @@ def score(contender: Callable[[Trial], Scores], trial: Trial, file: Path) -> Sco
 
 
 def cell(metric: str, ours: list[Scores], theirs: list[Scores], harm: Harm) -> str:
-    means = " / ".join(f"{statistics.mean(scores[metric] for scores in runs):#.4g}" for runs in (ours, theirs))
-    return f"{means} ({-harm.mean:+.1f} ± {harm.error:.1f})" + " **worse**" * harm.is_too_much
+    means = [statistics.mean(scores[metric] for scores in runs) for runs in (ours, theirs)]
+    shown = " / ".join(f"{mean:,.3f}" if means[1] < 100 else f"{mean:,.0f}" for mean in means)
+    return f"{shown} ({-harm.mean:+.1f} ± {harm.error:.1f})" + " **worse**" * harm.is_too_much
 
 
 def main(

@@ -13,7 +13,7 @@ from scipy.optimize import minimize_scalar
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, mse_loss, pad
 
 import pyro_rfvi as rfvi
 from pyro_rfvi.modes import seeded
@@ -114,9 +114,10 @@ def logistic(trial: Trial) -> Scores:
     model, tries = LogisticRegression(max_iter=200, warm_start=True), []
 
     def logits(inputs: Tensor) -> Tensor:
-        f = torch.full((len(inputs), trial.network.out_features), -math.inf)
-        f[:, model.classes_] = torch.tensor(model.predict_log_proba(inputs.numpy())).float()
-        return f.maximum(f[:, model.classes_].amin(1, keepdim=True))  # a class that training lacks
+        known = torch.tensor(model.decision_function(inputs.numpy())).float().reshape(len(inputs), -1)
+        f = known.amin(1, keepdim=True).clamp_max(0).repeat(1, trial.network.out_features)  # for absent classes
+        f[:, model.classes_] = pad(known, (len(model.classes_) - known.shape[1], 0))  # two classes have one logit
+        return f
 
     for power in range(-3, 5):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
