@@ -142,7 +142,7 @@ def test_the_probes_are_scikit_learns_logistic_regressions():
     train = replace(examples.read((x, y)), weights=weights)
     path = linear_probe.logistic_path(likelihoods.Categorical(3), train, torch.zeros(3, 21).double())
     for c, layer in list(zip(linear_probe.INVERSE_PENALTIES, path, strict=True))[:4]:
-        model = LogisticRegression(C=c / x.var(0, correction=0).sum().item(), tol=1e-10).fit(x, y, weights.numpy())
+        model = LogisticRegression(tol=1e-10).fit(x, y, (c * weights / x.var(0, correction=0).sum()).numpy())
         probs = (x @ layer[:, :-1].T + layer[:, -1]).softmax(1)
         np.testing.assert_allclose(probs, model.predict_proba(x), atol=2e-3)
 
@@ -182,7 +182,8 @@ def test_one_epoch_on_embeddings_matches_logistic_regression_despite_dead_column
     y = torch.arange(2600) % 20
     x = normalize(0.3 * torch.randn(20, 128)[y] + torch.randn(2600, 128))
     x[:, :4] *= 1e-9
-    rival = max(LogisticRegression(C=c).fit(x[:540], y[:540]).score(x[600:], y[600:]) for c in (1, 10, 100))
+    rivals = [LogisticRegression().fit(x[:540], y[:540], np.full(540, c)) for c in (1, 10, 100)]
+    rival = max(model.score(x[600:], y[600:]) for model in rivals)
     bnn = rfvi.fit(nn.Linear(128, 20), (x[:600], y[:600]), epochs=1, **QUIET)
     assert rfvi.evaluate(bnn, (x[600:], y[600:]))["accuracy"] > rival - 0.015
 

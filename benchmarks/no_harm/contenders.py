@@ -121,7 +121,8 @@ def logistic(trial: Trial) -> Scores:
 
     for power in range(-3, 5):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.set_params(C=10.0**power / x.var(0).sum().item()).fit(x.numpy(), y.numpy())
+            inverse_penalty = 10.0**power / x.var(0).sum().item()  # as a weight, since its name varies by release
+            model.fit(x.numpy(), y.numpy(), torch.full(y.shape, inverse_penalty).numpy())
         temperature = _temperature(f := logits(x_held), y_held)
         tries.append((cross_entropy(f / temperature, y_held).item(), logits(trial.test[0]) / temperature))
     return trial.scores(min(tries, key=lambda attempt: attempt[0])[1])
