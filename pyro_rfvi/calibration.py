@@ -38,6 +38,7 @@ class Calibration(FullPrecision):
     spread: Tensor
     evidence_layer: Tensor
     offset: Tensor
+    novelties: Tensor
     of_appearance_origin: Tensor
 
     def __init__(self) -> None:

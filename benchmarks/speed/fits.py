@@ -70,10 +70,10 @@ def frozen(stage: Stage) -> Iterator[Row]:
 
 
 def ensemble(stage: Stage) -> Iterator[Row]:
-    for size, hidden in [(1000, (50,)), (20_000, (64, 64))][: 1 if stage.quick else 2]:
+    for size, hidden, epochs in [(1000, (50,), 90), (20_000, (64, 64), 20)][: 1 if stage.quick else 2]:
         x = torch.randn(size, 8)
         table = (x, x[:, 0].sin() * x[:, 1] + 0.1 * torch.randn(size))
-        options = {"device": stage.device, "progress": False, "epochs": 2 if stage.quick else None}
+        options = {"device": stage.device, "progress": False, "epochs": 2 if stage.quick else epochs}
         fit = partial(rfvi.fit_ensemble, rfvi.networks.mlp(8, 1, hidden), table, **options)
         times = medians(partial(fit, members=5), partial(fit, members=1), seconds=0)
         what = f"`fit_ensemble`, 5 members, {len(hidden)} x {hidden[0]} MLP, {size:,} rows"

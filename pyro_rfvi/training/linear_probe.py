@@ -1,6 +1,6 @@
 """Logistic and ridge regression on fixed features. Adam's iterates do not match them, wherever they are stopped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -22,7 +22,7 @@ ITERATIONS = 30
 MAX_WORK = 2e10
 """The most multiplications in a pass of L-BFGS, or in ridge regression's SVD, for which a probe is worth its time."""
 
-State = list[tuple[Tensor, Tensor]]
+State = Sequence[tuple[Tensor, Tensor]]
 """Parameters, each with a value."""
 
 
@@ -34,9 +34,8 @@ def probes(bnn: BNN, train: Examples) -> Iterator[State]:
     elif isinstance(likelihood, Gaussian) and len(train) * loc.shape[1] * min(len(train), loc.shape[1]) <= MAX_WORK:
         means, noise = (part.to(loc.dtype) for part in ridge(train, likelihood.ideal_outputs(train.targets)))
         noise_rows = torch.nn.functional.pad(noise.log().unsqueeze(1), (bnn.num_features, 0))
-        yield [(loc, torch.cat([means, noise_rows])[: len(loc)])] + (
-            [] if likelihood.log_noise is None else [(likelihood.log_noise, noise.log())]
-        )
+        learned = [] if likelihood.log_noise is None else [(likelihood.log_noise, noise.log())]
+        yield [(loc, torch.cat([means, noise_rows])[: len(loc)]), *learned]
 
 
 def ridge(train: Examples, y: Tensor) -> tuple[Tensor, Tensor]:
