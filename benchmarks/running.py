@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from pyro_rfvi import BNN, Recipe, contexts, evaluate, networks, priors, training
 from pyro_rfvi.models import Predictor
-from pyro_rfvi.modes import seeded
+from pyro_rfvi.runtime.modes import seeded
 
 from . import data
 

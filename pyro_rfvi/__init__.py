@@ -1,11 +1,10 @@
 """Honest uncertainty for any PyTorch network, by function-space variational inference on Pyro."""
 
 from . import baselines, contexts, guides, likelihoods, networks, priors
+from .data.folders import ImageFolder
 from .evaluation import evaluate, function_draws, plots, to_arviz
-from .folders import ImageFolder
+from .infer import FusedOptim, RecordedELBO
 from .models import BNN, Ensemble
-from .optim import FusedOptim
-from .recorded import RecordedELBO
 from .saving import load, save
 from .training import Recipe, fit, fit_ensemble
 from .trajectory import Trajectory

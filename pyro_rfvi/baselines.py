@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from .data import Data
-from .inputs import Inputs
+from .data.batches import Data
+from .data.inputs import Inputs
 from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
-from .modes import seeded
 from .priors.base import check_positive
+from .runtime.modes import seeded
 from .training import Recipe, Trainer, prepare
 from .training.fit import prepare_checked
 from .training.rates import default_rates

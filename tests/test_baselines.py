@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy, softplus
 
 from pyro_rfvi import baselines, evaluate, guides, likelihoods, priors
 from pyro_rfvi.models import SNGP, AllLayersBNN, SWAGNetwork
-from pyro_rfvi.models.sngp import RandomFeatures
-from pyro_rfvi.models.spectral import bound_spectral_norms
+from pyro_rfvi.models.baselines.sngp import RandomFeatures
+from pyro_rfvi.models.baselines.spectral import bound_spectral_norms
 from pyro_rfvi.training import prepare
 
 from .toys import blobs, curve, train

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from pyro_rfvi import baselines
+from pyro_rfvi.distributions import Head
 from pyro_rfvi.evaluation import metrics
-from pyro_rfvi.head import Head
-from pyro_rfvi.modes import seeded
+from pyro_rfvi.runtime.modes import seeded
 from pyro_rfvi.training import Trainer, prepare
 from pyro_rfvi.training.recipes import auto_classes
 

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_rfvi import BNN
-from pyro_rfvi.head import Head
-from pyro_rfvi.modes import seeded
+from pyro_rfvi.distributions import Head
+from pyro_rfvi.runtime.modes import seeded
 from pyro_rfvi.training import Trainer
 from pyro_rfvi.training.settings import WarmCosine
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, pad
 
 import pyro_rfvi as rfvi
-from pyro_rfvi.modes import seeded
+from pyro_rfvi.runtime.modes import seeded
 from pyro_rfvi.training import Trainer, prepare
 
 from .sources import Folders, Pair

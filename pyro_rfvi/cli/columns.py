@@ -5,7 +5,7 @@ import re
 import pandas as pd
 
 from .cells import Spelling, spellings
-from .messages import listed, note
+from .console import listed, note
 
 INPUT_ROLES = ("number", "date", "text", "category")
 

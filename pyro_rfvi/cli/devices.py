@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..training.hardware import choose_device
-from .messages import note
+from .console import note
 
 
 def for_images(name: str | None, weight: Tensor | None = None) -> torch.device:

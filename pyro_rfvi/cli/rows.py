@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from .cells import Spelling, gist
-from .messages import listed, note
+from .console import listed, note
 
 
 class RowColumns(NamedTuple):

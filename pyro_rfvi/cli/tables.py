@@ -17,7 +17,7 @@ from typing import NamedTuple
 import duckdb
 import pandas as pd
 
-from .messages import listed, note
+from .console import listed, note
 
 Names = Collection[str]
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from . import columns, rows
 from .cells import Spelling
-from .messages import note
+from .console import note
 from .rows import RowColumns
 from .tables import read_table
 

@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from .. import distributed
-from ..prototypes import Prototypes, rows_of
-from ..trajectory import Trajectory
+from ..runtime import distributed
+from ..trajectory import Prototypes, Trajectory
+from ..trajectory.prototypes import rows_of
 from .base import Context, Points
 
 

@@ -5,9 +5,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .. import inputs
-from ..inputs import Inputs
-from ..prototypes import Prototypes
+from ..data import inputs
+from ..data.inputs import Inputs
+from ..trajectory import Prototypes
 
 
 @dataclass(frozen=True)

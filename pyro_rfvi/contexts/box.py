@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs
-from ..inputs import Inputs
+from ..data import inputs
+from ..data.inputs import Inputs
 from .base import InputContext
 
 

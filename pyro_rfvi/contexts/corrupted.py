@@ -3,8 +3,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import inputs
-from ..inputs import Inputs
+from ..data import inputs
+from ..data.inputs import Inputs
 from .base import InputContext, random_rows
 from .corruptions import IMAGE_CORRUPTIONS, TABLE_CORRUPTIONS, shuffle_columns
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from .. import data as datasets
-from .. import inputs
-from ..inputs import Inputs
+from ..data import batches as datasets
+from ..data import inputs
+from ..data.inputs import Inputs
 from .base import InputContext, random_rows
 
 

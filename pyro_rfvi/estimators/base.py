@@ -14,13 +14,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
+from ..data.per_row import as_groups, as_weights
 from ..likelihoods import Likelihood
 from ..models import Ensemble
-from ..modes import exclusive
-from ..per_row import as_groups, as_weights
+from ..runtime.modes import exclusive
 from ..training import Recipe
-from . import columns, rows
-from .training import train
+from . import encoding, rows
+from .plans import train
 
 MIN_ROWS = 10
 
@@ -138,7 +138,7 @@ class TableEstimator(BaseEstimator, ABC):
     def _check_targets(self, y: Any, table: pd.DataFrame) -> np.ndarray:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        y = column_or_1d(np.asarray(columns.without_arrow(y)), warn=True)
+        y = column_or_1d(np.asarray(encoding.without_arrow(y)), warn=True)
         check_consistent_length(table, y)
         if (missing := pd.isna(y)).any():
             raise ValueError(
@@ -153,14 +153,14 @@ class TableEstimator(BaseEstimator, ABC):
             self.feature_names_in_ = table.columns.to_numpy(object)
         kept, repeats = np.unique(taken, return_counts=True)
         is_copy = rows.are_copies(table.iloc[kept], y[kept])
-        self.columns_ = [columns.learn(values, repeats, is_copy) for _, values in table.iloc[kept].items()]
+        self.columns_ = [encoding.learn(values, repeats, is_copy) for _, values in table.iloc[kept].items()]
         x = self._encoded(table.iloc[taken])
         if not x.shape[1]:
             raise ValueError("Every column of X is constant, empty or an identifier: there is nothing to learn from.")
         return x.astype(np.float32)
 
     def _encoded(self, table: pd.DataFrame) -> np.ndarray:
-        parts = [columns.encode(values, how) for (_, values), how in zip(table.items(), self.columns_, strict=True)]
+        parts = [encoding.encode(values, how) for (_, values), how in zip(table.items(), self.columns_, strict=True)]
         return np.hstack(parts, dtype=np.float64)
 
     def __sklearn_is_fitted__(self) -> bool:

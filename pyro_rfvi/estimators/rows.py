@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from .columns import without_arrow
+from .encoding import without_arrow
 
 MAX_REPEATED = 2000
 """Whole weights become repeated rows if they add up to at most this, up to which more rows take no more steps."""

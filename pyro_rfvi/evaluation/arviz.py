@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data import Data
-from ..inputs import Inputs
+from ..data.batches import Data
+from ..data.inputs import Inputs
+from ..data.targets import as_columns
 from ..models import BNN
 from ..priors import Prior
-from ..targets import as_columns
 from .draws import Draws, output_indices, output_names, posterior_draws, prior_draws, read_points
 
 DRAWS, MIN_DRAWS = 1000, 100

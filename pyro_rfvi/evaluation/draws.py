@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal
 
 from ..contexts import Points
-from ..data import Data
-from ..head import Head
-from ..inputs import Inputs
-from ..limits import MAX_DRAWN, check_limit
+from ..data.batches import Data
+from ..data.inputs import Inputs
+from ..data.limits import MAX_DRAWN, check_limit
+from ..data.targets import as_columns
+from ..distributions import Head
 from ..models import BNN
-from ..modes import seeded
 from ..priors import Prior
-from ..targets import as_columns
+from ..runtime.modes import seeded
 
 BLOCK = 2**22
 """Draws are made a few at a time, in tensors of about this many numbers."""

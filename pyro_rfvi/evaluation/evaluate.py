@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import inputs
-from ..data import Batches, Data
+from ..data import inputs
+from ..data.batches import Batches, Data
 from ..models import Predictor
 from ..predictions import Classification, ValuePrediction
 from . import metrics

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..targets import check_labels
+from ..data.targets import check_labels
 
 
 class Reliability(NamedTuple):

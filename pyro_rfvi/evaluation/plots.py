@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Data, in_memory
-from ..inputs import as_tensor
+from ..data.batches import Data, in_memory
+from ..data.inputs import as_tensor
 from ..models import BNN, Predictor
 from ..predictions import Classification, Prediction, ValuePrediction
 from ..predictions.base import check_probability, conformal_quantile

@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..head import Head
+from ..distributions import Head
 from .mean_field import MeanField
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..head import Head
+from ..distributions import Head
 from .point import Point
 
 

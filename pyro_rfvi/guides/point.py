@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from ..head import Head
+from ..distributions import Head
 
 
 class Point(nn.Module):

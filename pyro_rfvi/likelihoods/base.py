@@ -5,11 +5,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ..grouping import Grouping
-from ..inputs import is_validating
-from ..limits import MAX_OUTPUTS, check_limit
+from ..data.inputs import is_validating
+from ..data.limits import MAX_OUTPUTS, check_limit
+from ..data.targets import as_columns, check_finite
 from ..predictions import Prediction
-from ..targets import as_columns, check_finite
+from .grouping import Grouping
 
 
 class Likelihood(nn.Module, ABC):

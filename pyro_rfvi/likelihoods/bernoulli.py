@@ -3,10 +3,10 @@ from collections.abc import Callable
 import pyro.distributions as dist
 from torch import Tensor
 
-from ..grouping import Grouping
+from ..data.targets import as_columns, check_labels
 from ..predictions import LabelPrediction
-from ..targets import as_columns, check_labels
 from .base import Likelihood
+from .grouping import Grouping
 
 
 class Bernoulli(Likelihood):

@@ -4,10 +4,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..grouping import Grouping
+from ..data.targets import as_columns, check_labels
 from ..predictions import ClassPrediction
-from ..targets import as_columns, check_labels
 from .base import Likelihood
+from .grouping import Grouping
 
 
 class Categorical(Likelihood):

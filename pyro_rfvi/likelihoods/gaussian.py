@@ -6,9 +6,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ..precision import converted, has_float64, moved_to
+from ..data.targets import as_columns, check_reachable, needs_float64, units_of
 from ..predictions import RealPrediction
-from ..targets import as_columns, check_reachable, needs_float64, units_of
+from ..runtime.precision import converted, has_float64, moved_to
 from .base import Likelihood
 
 Noise: TypeAlias = float | Literal["learned", "input"]

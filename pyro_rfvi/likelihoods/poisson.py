@@ -1,8 +1,8 @@
 import pyro.distributions as dist
 from torch import Tensor
 
+from ..data.targets import as_columns, check_counts
 from ..predictions import CountPrediction
-from ..targets import as_columns, check_counts
 from .base import Likelihood
 
 

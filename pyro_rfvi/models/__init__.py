@@ -1,10 +1,10 @@
 """The Pyro models."""
 
-from .all_layers import AllLayersBNN
+from .base import Predictor
+from .baselines.all_layers import AllLayersBNN
+from .baselines.sngp import SNGP
+from .baselines.swag import SWAGNetwork
 from .bnn import BNN
 from .ensemble import Ensemble
-from .predictor import Predictor
-from .sngp import SNGP
-from .swag import SWAGNetwork
 
 __all__ = ["BNN", "SNGP", "AllLayersBNN", "Ensemble", "Predictor", "SWAGNetwork"]

@@ -10,18 +10,18 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .. import inputs
 from ..contexts import Points
-from ..data import unpack
+from ..data import inputs
+from ..data.batches import unpack
+from ..data.inputs import Inputs
+from ..distributions import Head
 from ..guides import MeanField, Point
-from ..head import Head
-from ..inputs import Inputs
 from ..likelihoods import Likelihood
-from ..modes import evaluating
 from ..networks import cut_head
 from ..predictions import Prediction
 from ..priors import Prior, WeightPrior
 from ..priors.base import Term
+from ..runtime.modes import evaluating
 from . import sites
 from .batch_norm import TrainingRowsOnly
 from .joined import JoinedGuide

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import inputs
-from ..data import Data
-from ..inputs import Inputs
+from ..data import inputs
+from ..data.batches import Data
+from ..data.inputs import Inputs
 from ..likelihoods import Likelihood, StudentT
 from ..predictions import Prediction
-from .predictor import Predictor
+from .base import Predictor
 
 MAX_FEATURES = 2048
 """Novelty reads the members' features side by side, up to this many: its covariance grows as their square."""

@@ -8,18 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import inputs
-from ..data import Data
+from ..data import inputs
+from ..data.batches import Data
+from ..data.inputs import Inputs
+from ..distributions import Head
 from ..guides import Point
-from ..head import Head
-from ..inputs import Inputs
 from ..likelihoods import Likelihood
-from ..modes import evaluating
 from ..networks.standardize import input_like
-from ..precision import FullPrecision
+from ..novelty.channel_stats import convolutions, profiled_layers, profiling
 from ..predictions import Prediction
-from ..profile import convolutions, profiled_layers, profiling
-from .predictor import Predictor
+from ..runtime.modes import evaluating
+from ..runtime.precision import FullPrecision
+from .base import Predictor
 
 
 class _FullPrecisionParts(FullPrecision, nn.ModuleList):

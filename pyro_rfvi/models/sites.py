@@ -20,7 +20,7 @@ from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor, nn
 from torch.distributions import register_kl
 
-from ..inputs import as_tensor
+from ..data.inputs import as_tensor
 from ..likelihoods import Likelihood
 from ..priors.base import Term
 from .names import check_unused, scoped

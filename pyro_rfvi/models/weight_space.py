@@ -5,9 +5,9 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..head import Head
-from ..modes import evaluating, seeded
+from ..distributions import Head
 from ..priors import Prior, WeightPrior
+from ..runtime.modes import evaluating, seeded
 from . import sites
 
 

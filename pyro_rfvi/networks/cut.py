@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import inputs
-from ..inputs import Inputs
-from ..modes import evaluating, seeded
-from ..precision import converted
+from ..data import inputs
+from ..data.inputs import Inputs
+from ..runtime.modes import evaluating, seeded
+from ..runtime.precision import converted
 
 _REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
 _tapped = threading.local()  # carries features from a `Tap` to its `Backbone`, within one forward pass

@@ -4,7 +4,7 @@ from difflib import get_close_matches
 
 from torch import nn
 
-from ..images import Preprocessing
+from ..data.images import Preprocessing
 
 
 def from_timm(name: str, num_outputs: int, *, pretrained: bool = True) -> tuple[nn.Module, Preprocessing]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..novelty import Novelty
+from ..novelty.joint import Novelty
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
-from .. import distributed
 from ..contexts import Batch, Context, Points
-from ..head import Head
-from ..prototypes import Prototypes
+from ..distributions import Head
+from ..runtime import distributed
+from ..trajectory import Prototypes
 
 KLWeight: TypeAlias = float | Literal["elbo"]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..contexts import Context, Corrupted, Points
 from ..distributions import joint_normal
 from .base import KLWeight, Prior, check_positive
-from .reference import Reference
+from .frozen_network import Reference
 
 
 class EmpiricalBayesPrior(Prior):

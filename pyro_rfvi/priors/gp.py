@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..contexts import Box, Context, Points
 from ..contexts.base import random_rows
+from ..data.inputs import as_tensor
 from ..distributions import joint_normal
-from ..inputs import as_tensor
-from ..precision import in_float64, moved_to
+from ..runtime.precision import in_float64, moved_to
 from .base import KLWeight, Prior, check_positive
 
 

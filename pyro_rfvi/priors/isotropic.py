@@ -1,8 +1,7 @@
 import pyro.distributions as dist
 
 from ..contexts import Context, Corrupted, Points
-from ..distributions import diagonal_normal
-from ..head import Head
+from ..distributions import Head, diagonal_normal
 from .base import KLWeight, Prior, check_positive
 
 

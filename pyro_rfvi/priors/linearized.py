@@ -2,10 +2,9 @@ import pyro.distributions as dist
 from torch import nn
 
 from ..contexts import Context, Corrupted, Points
-from ..distributions import joint_normal
-from ..head import Head
+from ..distributions import Head, joint_normal
 from .base import KLWeight, Prior, check_positive
-from .reference import Reference
+from .frozen_network import Reference
 
 
 class LinearizedPrior(Prior):

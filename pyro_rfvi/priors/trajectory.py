@@ -4,9 +4,8 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..contexts import Adversarial, Batch, Context, InputContext, Points
-from ..distributions import TrajectoryNormal
-from ..head import Head, with_bias
-from ..trajectory import Trajectory
+from ..distributions import Head, with_bias
+from ..trajectory import Trajectory, TrajectoryNormal
 from .base import KLWeight, Prior, check_positive
 
 

@@ -4,9 +4,8 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..contexts import Points
-from ..distributions import joint_normal
-from ..head import Head, with_bias
-from ..precision import in_float64, moved_to
+from ..distributions import Head, joint_normal, with_bias
+from ..runtime.precision import in_float64, moved_to
 from .base import KLWeight, Prior, Term, check_positive
 
 

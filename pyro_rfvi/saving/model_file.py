@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import state
-from ..files import MALFORMED, Format, PathLike
-from ..modes import seeded
-from . import backbones, models
+from ..runtime.modes import seeded
+from . import backbones, models, state
+from .container import MALFORMED, Format, PathLike
 
 FORMAT = Format("pyro-rfvi model", version=2)
 

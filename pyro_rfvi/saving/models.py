@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from .. import guides, likelihoods
-from ..depth import FULL_16_BITS
-from ..images import Preprocessing
+from ..data.depth import FULL_16_BITS
+from ..data.images import Preprocessing
 from ..likelihoods import Gaussian, Likelihood, StudentT
 from ..models import BNN, Ensemble, Predictor
 from . import backbones

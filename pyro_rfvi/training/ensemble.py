@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from ..data import Data
-from ..files import PathLike
+from ..data.batches import Data
 from ..models import Ensemble
-from ..modes import seeded
-from .checkpoint import Checkpoint
+from ..runtime.modes import seeded
+from ..saving.container import PathLike
+from .checkpoint.file import Checkpoint
 from .fit import prepare_checked
 from .folds import calibrate_on_folds, on_fold
 from .prepare import choose_seed, prepare
-from .start import SEEN
-from .together import Together
+from .stacked.trainer import Together
 from .trainer import Callback, Trainer
+from .warm_start import SEEN
 
 
 def fit_ensemble(

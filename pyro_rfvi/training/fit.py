@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ..data import Data
-from ..files import PathLike
+from ..data.batches import Data
 from ..models import BNN
-from .checkpoint import Checkpoint
+from ..saving.container import PathLike
+from .checkpoint.file import Checkpoint
 from .prepare import prepare
 from .trainer import Callback, Trainer
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Batches
+from ..data import repeats
+from ..data.batches import Batches
+from ..data.examples import Examples
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
-from . import repeats
-from .examples import Examples
 from .splits import MAX_VALIDATION, Splits, block_strata, stratify
 from .trainer import Trainer
 

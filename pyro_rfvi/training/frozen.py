@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from .. import distributed
+from ..data import repeats
+from ..data.examples import Examples, Tensors
 from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
-from ..modes import seeded
-from . import repeats
-from .examples import Examples, Tensors
+from ..runtime import distributed
+from ..runtime.modes import seeded
 from .splits import Splits
 
 

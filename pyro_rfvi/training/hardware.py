@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from .. import distributed
-from ..inputs import Inputs
+from ..data.inputs import Inputs
+from ..data.targets import needs_float64, units_of
 from ..models import BNN
-from ..precision import has_float64
-from ..targets import needs_float64, units_of
+from ..runtime import distributed
+from ..runtime.precision import has_float64
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..factors import LOG_SCALE_STD
+from ..calibration.scaling import LOG_SCALE_STD
 
 GRID = 0.2
 """The spacing of the log temperatures that are tried."""

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import inputs
-from ..data import Batches
+from ..data import inputs
+from ..data.batches import Batches
+from ..data.examples import Examples
 from ..likelihoods import Gaussian, Likelihood
 from ..models import BNN
-from .examples import Examples
 from .held_out import weighted_nll
 
 INVERSE_PENALTIES = [4.0**power for power in range(9)]

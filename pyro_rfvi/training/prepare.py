@@ -10,20 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import distributed, inputs
-from ..data import Batches, Data, Preprocess, check_columns, class_names, column_names
-from ..inputs import Inputs
+from ..data import examples, inputs
+from ..data.batches import Batches, Data, Preprocess, check_columns, class_names, column_names
+from ..data.inputs import Inputs
+from ..data.limits import MAX_FEATURES, check_limit
+from ..data.pixels import with_ranges
 from ..likelihoods import Likelihood
-from ..limits import MAX_FEATURES, check_limit
 from ..models import BNN, Predictor
-from ..modes import exclusive, seeded
 from ..networks import cut_head, from_timm
-from . import examples, hardware, scaling, start, task
-from .pixels import with_ranges
+from ..runtime import distributed
+from ..runtime.modes import exclusive, seeded
+from . import hardware, warm_start
+from .likelihood import choose_likelihood, outputs_needed
 from .rates import default_rates
 from .recipes import Recipe, resolve
 from .settings import Settings, default_damping, default_epochs
 from .splits import Splits
+from .standardize import check_normalized, standardize_inputs
 from .stopping import SLOWDOWN
 from .trainer import Trainer
 
@@ -95,9 +98,9 @@ def prepare(
         backbone, linear = _cut_head(network, x)
         if timm_name is not None:
             if pretrained:
-                scaling.check_normalized(x, timm_name)
-            linear = nn.Linear(linear.in_features, task.outputs_needed(data.targets, names, likelihood))
-        likelihood = task.choose_likelihood(likelihood, class_weight, data, linear.out_features)
+                check_normalized(x, timm_name)
+            linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, likelihood))
+        likelihood = choose_likelihood(likelihood, class_weight, data, linear.out_features)
         recipe = _choose_recipe(method, likelihood, x)
         held_out = _read_validation(validation, train, preprocessing, is_split=ordered or groups is not None)
         splits = Splits.of(data, held_out, likelihood, seed, ordered)
@@ -118,15 +121,15 @@ def prepare(
             "chunk_size": _chunk_size(batch_size, accumulate) if is_bounded else None,
         }
         _place(bnn, hardware.choose_device(device, linear.weight, data.targets))
-        known = start.examine(bnn, linear, splits.train, pretrained)
+        known = warm_start.examine(bnn, linear, splits.train, pretrained)
         if known.fits and validation is None:
-            splits = replace(splits, objection=start.SEEN)
+            splits = replace(splits, objection=warm_start.SEEN)
         if freeze_backbone:
             bnn.backbone.requires_grad_(False)
         if known.is_new and standardize:
-            scaling.standardize_inputs(bnn, x, splits.sample)
+            standardize_inputs(bnn, x, splits.sample)
         if known.is_new and member:
-            start.reinitialize(bnn)
+            warm_start.reinitialize(bnn)
         _speed_up(bnn, x, precision, compile)
         bnn.recipe |= {
             "pretrained": known.pretrained,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import distributed
 from ..contexts import InputContext
 from ..models import BNN
+from ..runtime import distributed
 from .held_out import HeldOutOutputs
 from .linear_probe import State
 from .stopping import EarlyStopping

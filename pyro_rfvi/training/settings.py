@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from ..infer import FusedOptim
 from ..models import BNN
-from ..optim import FusedOptim
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..data import repeats
+from ..data.examples import Examples, Stream
+from ..data.weights import effective
 from ..likelihoods import Categorical, Likelihood
 from ..models import Predictor
-from ..weights import effective
-from . import repeats
-from .examples import Examples, Stream
 
 MAX_VALIDATION = 5000
 

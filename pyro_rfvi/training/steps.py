@@ -9,12 +9,13 @@ from pyro.infer.util import torch_item
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import distributed, inputs
-from ..inputs import Inputs
+from ..data import inputs
+from ..data.inputs import Inputs
+from ..infer import FusedOptim, RecordedELBO
+from ..infer.recorded_elbo import is_safe_to_record
 from ..models import BNN
-from ..models.stacked import StackedBNN
-from ..optim import FusedOptim
-from ..recorded import RecordedELBO, is_safe_to_record
+from ..runtime import distributed
+from .stacked.model import StackedBNN
 
 MIN_RECORDED_STEPS = 500
 """Below this, recording the ELBO costs more time than it saves."""

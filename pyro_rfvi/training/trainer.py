@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .. import distributed
-from ..files import PathLike
-from ..head import Head
-from ..inputs import Inputs
+from ..data.examples import Examples, Stream
+from ..data.inputs import Inputs
+from ..distributions import Head
 from ..models import BNN
-from ..modes import seeded
+from ..runtime import distributed
+from ..runtime.modes import seeded
+from ..saving.container import PathLike
 from ..trajectory import Trajectory
 from . import frozen
-from .checkpoint import Checkpoint
+from .checkpoint.file import Checkpoint
+from .checkpoint.progress import PartOfEpoch
 from .divergence import LossWatch, diverged, has_finite_weights
-from .examples import Examples, Stream
 from .held_out import HeldOutOutputs
 from .linear_probe import probes
-from .progress import PartOfEpoch
 from .recipes import Recipe, resolve
 from .selection import Selection
 from .settings import Settings

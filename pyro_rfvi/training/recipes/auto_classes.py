@@ -8,8 +8,8 @@ from ... import contexts, priors
 from ...contexts.corruptions import IMAGE_CORRUPTIONS
 from ...likelihoods import Categorical
 from ...priors import Prior
-from ..screening import destructive
 from .base import Recipe
+from .screening import destructive
 
 if TYPE_CHECKING:
     from ..trainer import Trainer

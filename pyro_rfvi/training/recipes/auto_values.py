@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ... import contexts, priors
-from ...head import with_bias
+from ...distributions import with_bias
 from ...priors import Prior
 from ...trajectory import Trajectory
 from .base import Recipe

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ... import contexts, guides, inputs, priors
+from ... import contexts, guides, priors
 from ...contexts.corruptions import fseb
-from ...data import Batches
+from ...data import inputs
+from ...data.batches import Batches
 from ...priors import Prior
 from .base import Recipe
 

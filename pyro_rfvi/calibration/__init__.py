@@ -1,0 +1,5 @@
+"""What a model learns from held-out data."""
+
+from .base import Calibration
+
+__all__ = ["Calibration"]

@@ -1,0 +1,6 @@
+"""Faster parts for Pyro's `SVI`."""
+
+from .fused_optim import FusedOptim
+from .recorded_elbo import RecordedELBO
+
+__all__ = ["FusedOptim", "RecordedELBO"]

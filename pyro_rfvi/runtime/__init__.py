@@ -1,0 +1,1 @@
+"""What the process and its devices impose: eval mode, seeds, dtypes and other ranks."""

@@ -1,0 +1,168 @@
+"""Keeping a run in a folder, so that it can go on after a crash as if nothing had happened."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ...runtime import distributed
+from ...saving.container import Format, PathLike
+from ..divergence import has_finite_weights
+from . import fingerprint, progress
+from .signals import HeldSignals
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+FORMAT = Format("pyro-rfvi checkpoint", version=2)
+
+WRITING_SHARE, FREE_SECONDS = 0.02, 0.1
+"""Writes are skipped while they have taken more than this share of the run's time, and this much besides."""
+
+SECONDS_WITHIN_EPOCH = 60.0
+"""How long after the last write a long epoch gets one between two steps."""
+
+
+class Checkpoint:
+    """One file, replaced atomically. Making one takes the fresh `run` to where the file is, or writes the first.
+
+    Priors are code, so the file holds the model as it was at the switch, and the recipe builds them again from that.
+    """
+
+    def __init__(self, run: "Trainer", folder: PathLike) -> None:
+        self.run, self.path, self.fingerprint = run, _path_in(folder), fingerprint.of_run(run)
+        self.switch: dict[str, Any] | None = None
+        self.priors = run.bnn.priors
+        self.is_at_rest = False
+        self._signals = HeldSignals()
+        saved = _read(self.path)
+        self.written = saved and (saved["model"]["epoch"], saved["model"]["step"])
+        if len(set(distributed.gather(self.written))) > 1:
+            raise ValueError(f"The processes see different checkpoints at {self.path}: use a folder that all share.")
+        if saved is None:
+            self._write()  # now, since a folder that cannot be written to should not cost an epoch
+        else:
+            self._restore(saved)
+        self._began = self._last = time.monotonic()
+        self._spent = 0.0
+
+    @staticmethod
+    def seed_in(folder: PathLike) -> int | None:
+        """The seed of the run that the folder holds, if any."""
+        saved = _read(_path_in(folder))
+        return None if saved is None else saved["fingerprint"]["seed"]
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Write when the block ends, or is interrupted between steps."""
+        with self._signals if distributed.world_size() == 1 else nullcontext():
+            try:
+                yield
+            except BaseException as error:
+                # Ctrl-C also ends a DataLoader's workers, and then it is their death that is raised.
+                if self.is_at_rest and (self._signals.pending or not isinstance(error, Exception)):
+                    self._write()
+                if self.written:
+                    error.add_note(f"{self.path} holds the run as it was after step {self.written[1]}.")
+                raise
+            self._write()
+
+    def rest(self) -> None:
+        """Between two steps or epochs: write if that is due, and let a held signal act."""
+        run, now = self.run, time.monotonic()
+        if run.part is not None:
+            if distributed.world_size() > 1:  # each process has its own random numbers and statistics until the end
+                return
+            run.part.note_random(run.bnn.posterior.loc.device)
+        self.is_at_rest = True
+        is_due = run.part is None or now - self._last >= SECONDS_WITHIN_EPOCH
+        is_affordable = self._spent <= FREE_SECONDS + WRITING_SHARE * (now - self._began)
+        if self._signals.pending or (is_due and is_affordable and run.watch.sound_step == run.step):
+            self._write()
+            self._last = time.monotonic()
+            self._spent += self._last - now
+        if self._signals.pending:
+            self._signals.deliver()
+
+    @contextmanager
+    def switching(self) -> Iterator[None]:
+        """Around the recipe's building of its priors."""
+        model = progress.of_model(self.run)
+        yield
+        self.priors = self.run.bnn.priors
+        self.switch = {"model": model, "priors": fingerprint.of_priors(self.priors)}
+
+    def _write(self) -> None:
+        run = self.run
+        if distributed.rank() > 0 or self.written == (run.epoch, run.step) or not has_finite_weights(run.bnn):
+            return
+        if run.bnn.priors != self.priors:
+            warnings.warn(
+                f"A checkpoint cannot hold priors that a callback set, so {self.path} stays as it was before them: "
+                "pass them in a Recipe.",
+                stacklevel=2,
+            )
+            return
+        tensors: dict[str, Tensor] = {}
+        content = {"model": progress.of_model(run), "loop": progress.of_loop(run), "switch": self.switch}
+        FORMAT.write(self.path, _pack(content, tensors) | {"fingerprint": self.fingerprint}, tensors)
+        self.written = run.epoch, run.step
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        run = self.run
+        if run.keeps_best and "stopping" not in saved["loop"]:
+            raise ValueError(
+                f"{self.path} is from version 0.1.0, which had no early stopping, and is left as it is: "
+                "finish the run with that version, or pass another folder."
+            )
+        self._refuse(fingerprint.differences(saved["fingerprint"], self.fingerprint))
+        progress.restore_loop(run, saved["loop"])
+        self.switch = saved["switch"]
+        if self.switch is not None:
+            progress.restore_model(run, self.switch["model"])
+            run._repeat_switch()
+            self.priors = run.bnn.priors
+            self._refuse(["priors"] if fingerprint.of_priors(self.priors) != self.switch["priors"] else [])
+        progress.restore_model(run, saved["model"])
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            raise ValueError(
+                f"{self.path} is from a run that differs in {', '.join(differences)}, and is left as it is: "
+                "repeat that run's arguments to resume it, or pass another folder."
+            )
+
+
+def _path_in(folder: PathLike) -> Path:
+    folder = Path(folder).expanduser().resolve()
+    if folder.is_file():
+        raise ValueError(f"checkpoint must be a folder, and {folder} is a file: pass the folder that holds it.")
+    return folder / "checkpoint.safetensors"
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    return _unpack(*FORMAT.read(path)) if path.exists() else None
+
+
+def _pack(value: Any, tensors: dict[str, Tensor], name: str = "") -> Any:
+    """The value with each tensor moved to `tensors`, and its name there left in its place."""
+    if isinstance(value, Tensor):
+        tensors[name] = value
+        return {"__tensor__": name}
+    if isinstance(value, dict):
+        return {key: _pack(item, tensors, f"{name}/{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_pack(item, tensors, f"{name}/{index}") for index, item in enumerate(value)]
+    return value
+
+
+def _unpack(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, dict) and "__tensor__" in value:
+        return tensors[value["__tensor__"]]
+    if isinstance(value, dict):
+        return {key: _unpack(item, tensors) for key, item in value.items()}
+    return [_unpack(item, tensors) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""Training an ensemble's members as one batched network."""

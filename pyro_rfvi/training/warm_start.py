@@ -1,0 +1,135 @@
+"""Where training starts: the targets' units, and what the network knows already."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..data.examples import Examples, Stream
+from ..data.inputs import Inputs
+from ..distributions import Head
+from ..likelihoods import Gaussian, Likelihood, Poisson
+from ..models import BNN
+from . import untouched
+from .splits import balanced_sample, stratify
+
+SEEN = (
+    "This network predicts these data well already, so it may have been trained on them, and calibrating on a part of "
+    "them would make it overconfident: pass rows that it has never seen as validation=. If it has seen none of these, "
+    "say so with a share, such as validation=0.1. Neither goes with folds=True."
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the network knows.
+
+    :param fits: its own last layer predicts these data well.
+    :param pretrained: it should be trained gently. That may be a guess.
+    :param is_new: it knows nothing, by the user's word or by proof, so its weights and its inputs may be changed.
+    """
+
+    fits: bool
+    pretrained: bool
+    is_new: bool
+
+
+@torch.no_grad()
+def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | None) -> Start:
+    """Find what the network knows, and put the model in the targets' units. `linear` was its last layer."""
+    x, y = _probe(train, bnn.likelihood)
+    h, likelihood, loc = bnn.features(x), bnn.likelihood, bnn.posterior.loc
+    given = loc.clone()
+    heads = [given]
+    if isinstance(likelihood, Gaussian):
+        likelihood.standardize(train.weighted_targets)
+        if (converted := _in_standard_units(given, likelihood)).isfinite().all():
+            heads.append(converted)  # it may have been trained in either units
+    loc.copy_(min(heads, key=lambda head: likelihood.misfit(Head(head).mean(h), y).item()))
+    fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(bnn, linear, h, y)
+    if not fits:
+        loc.copy_(given)
+        if isinstance(likelihood, Poisson):
+            _start_at_mean_count(bnn, train.weighted_targets, h, y)
+    if pretrained is not None:
+        return Start(fits, pretrained, not pretrained)
+    if fits or _is_from_hugging_face(bnn.backbone):
+        return Start(fits, True, False)
+    is_new = untouched.is_untouched(bnn.backbone if list(bnn.backbone.parameters()) else linear)
+    return Start(False, not is_new and untouched.looks_trained(bnn.backbone), is_new)
+
+
+@torch.no_grad()
+def reinitialize(bnn: BNN) -> None:
+    """Draw an untrained network anew, by shuffling each layer's weights. That keeps whichever scheme made them.
+
+    Embeddings stay, since they are often pretrained when nothing else is, and so do the biases of gates.
+    """
+    for layer in bnn.backbone.modules():
+        for parameter in layer.parameters(recurse=False):
+            is_drawn = isinstance(layer, untouched.DRAWN_LAYERS) and (parameter.ndim > 1 or hasattr(layer, "weight"))
+            if is_drawn and parameter.requires_grad:
+                parameter.copy_(_shuffled(parameter))
+    weight = bnn.posterior.loc[:, :-1]
+    weight.copy_(_shuffled(weight))
+
+
+def _shuffled(values: Tensor) -> Tensor:
+    return values.reshape(-1)[torch.randperm(values.numel(), device="cpu")].reshape(values.shape)
+
+
+def _probe(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
+    """A batch in which rare classes count as much as common ones."""
+    if likelihood.is_discrete and not isinstance(train, Stream):
+        train = train.subset(balanced_sample(stratify(train, likelihood), 64, torch.Generator().manual_seed(0)))
+    return train.first_batch()
+
+
+def _fits(bnn: BNN, h: Tensor, y: Tensor) -> bool:
+    """Whether the outputs at features h suit their own targets far better than other rows' targets.
+
+    An overconfident network's do, and those of one that only favours the common class do not.
+    """
+    f, generator = bnn.head().mean(h), torch.Generator().manual_seed(0)
+    others = torch.cat([torch.randperm(len(y), generator=generator, device="cpu") for _ in range(8)])
+    own, mixed = bnn.likelihood.misfit(f, y), bnn.likelihood.misfit(f.repeat(8, 1), y[others])
+    return bool(mixed - own > (0.3 * own).clamp_min(0.35))
+
+
+def _is_luck(bnn: BNN, linear: nn.Linear, h: Tensor, y: Tensor) -> bool:
+    """Whether the last layer is new, as with few features one that fits may be.
+
+    Trained weights may resemble a classic draw, so such a layer is new only if one of a thousand draws does as well.
+    """
+    if untouched.has_default_matrices(linear):
+        return True
+    if not untouched.has_stock_matrices(linear):
+        return False
+    loc, misfit, generator = bnn.posterior.loc, bnn.likelihood.misfit, torch.Generator().manual_seed(0)
+    weight, bias, own = loc[:, :-1], loc[:, -1], misfit(bnn.head().mean(h), y)
+    scale = weight.square().mean(1, keepdim=True).sqrt()
+    draws = (torch.randn(weight.shape, generator=generator, device="cpu").to(weight) for _ in range(1000))
+    return any(misfit(nn.functional.linear(h, scale * draw, bias), y) <= own for draw in draws)
+
+
+def _is_from_hugging_face(network: nn.Module) -> bool:
+    """Whether some part names a checkpoint, as `from_pretrained` leaves it. One built from a bare config does not."""
+    return any(getattr(part, "name_or_path", None) for part in network.modules())
+
+
+def _in_standard_units(loc: Tensor, likelihood: Gaussian) -> Tensor:
+    """The last layer that answers in standardised units as `loc` does in the targets' own."""
+    loc, width = loc.clone(), likelihood.width
+    shift, unit = likelihood.shift.to(loc), likelihood.unit.to(loc)
+    loc[:width, -1] -= shift
+    loc[:width] /= unit.unsqueeze(1)
+    loc[width:, -1] -= unit.log()[: len(loc) - width]
+    return loc
+
+
+def _start_at_mean_count(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> None:
+    """From a rate of 1, large counts would throw the first steps far off."""
+    f, misfit = bnn.head().mean(h), bnn.likelihood.misfit
+    log_mean = targets.reshape(len(targets), -1).double().mean(0).clamp_min(1e-3).log().to(f.dtype).to(f.device)
+    if not misfit(f, y) < misfit(log_mean.expand_as(f), y):
+        bnn.posterior.loc[:, -1] = log_mean

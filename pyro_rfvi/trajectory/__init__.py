@@ -1,0 +1,7 @@
+"""R-FVI's statistics of the training trajectory."""
+
+from .normal import TrajectoryNormal
+from .prototypes import Prototypes
+from .recorder import Trajectory
+
+__all__ = ["Prototypes", "Trajectory", "TrajectoryNormal"]
