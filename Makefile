@@ -13,6 +13,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 # ALSO adds requirements, such as an older torch.
 $(VENV)/.installed: pyproject.toml

@@ -296,7 +296,7 @@ def outside(experiment: Experiment, **options: Any) -> contexts.External:
 def best_on_validation(train: Callable[[float], BNN], kl_weights: Iterable[float]) -> BNN:
     models = ((train(weight), weight) for weight in kl_weights)
     best, weight = min(models, key=lambda pair: pair[0].history[-1]["validation_nll"])
-    best.recipe["kl_weight"] = weight
+    best.add_to_recipe({"kl_weight": weight})
     return best
 
 

@@ -1,11 +1,11 @@
 """Honest uncertainty for any PyTorch network, by function-space variational inference on Pyro."""
 
-from . import baselines, contexts, guides, likelihoods, networks, priors
+from . import baselines, contexts, guides, likelihoods, networks, novelty, priors
 from .data.folders import ImageFolder
 from .evaluation import evaluate, function_draws, plots, to_arviz
+from .files import load, save
 from .infer import FusedOptim, RecordedELBO
 from .models import BNN, Ensemble
-from .saving import load, save
 from .training import Recipe, fit, fit_ensemble
 from .trajectory import Trajectory
 
@@ -27,6 +27,7 @@ __all__ = [
     "likelihoods",
     "load",
     "networks",
+    "novelty",
     "plots",
     "priors",
     "save",

@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from .data.batches import Data
 from .data.inputs import Inputs
+from .data.limits import check_positive
 from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
-from .priors.base import check_positive
 from .runtime.modes import seeded
 from .training import Recipe, Trainer, prepare
 from .training.fit import prepare_checked
@@ -53,7 +53,7 @@ def swag(
 
     run = run.branch(Recipe("swag", on_features=True))
     bnn, optimizer = run.whole, run.optim.optimizer
-    with seeded(run.seed, bnn.posterior.loc.device):
+    with seeded(run.seed, bnn.device):
         model = SWAGNetwork(bnn.backbone, bnn.num_features, bnn.likelihood, rank=rank, draws=draws)
     model.posterior.loc = bnn.posterior.loc
 
@@ -70,10 +70,10 @@ def swag(
         group["lr"] = group["initial_lr"] * lr / run.settings.lr
     with optimizer.register_step_post_hook(record):
         run.run().finish(calibrate=False)
-    with seeded(run.seed, bnn.posterior.loc.device):
+    with seeded(run.seed, bnn.device):
         model.fix_draws(batches)
     _inherit(model, bnn)
-    model.recipe |= {"swag_lr": lr, "rank": rank, "draws": draws, "snapshots": count}
+    model.add_to_recipe({"swag_lr": lr, "rank": rank, "draws": draws, "snapshots": count})
     return _finish(model, run, calibrate)
 
 
@@ -90,8 +90,8 @@ def sngp(
     if calibrate:
         run.splits.check_held_out()
     bnn, settings = run.whole, run.settings
-    with seeded(run.seed, bnn.posterior.loc.device):
-        model = SNGP(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.posterior.loc.device)
+    with seeded(run.seed, bnn.device):
+        model = SNGP(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.device)
     if prepare_options.get("lr") is None:  # the last layer is new, however well the network's own one fitted
         settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
     _inherit(model, bnn)
@@ -110,9 +110,9 @@ def weight_space_vi(
     recipe = Recipe("wvi-all-layers", weight_decay=False)
     run = prepare_checked(network, train, calibrate, method=recipe, **prepare_options)
     bnn = run.whole
-    with seeded(run.seed, bnn.posterior.loc.device):
+    with seeded(run.seed, bnn.device):
         model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data)
-    model.to(bnn.posterior.loc.device).posterior.loc = bnn.posterior.loc
+    model.to(bnn.device).posterior.loc = bnn.posterior.loc
     _inherit(model, bnn)
     run = Trainer(model, run.recipe, run.settings, run.splits, run.seed, run.augment)
     _move_at_the_weights_rate(run, model.all_layers.raw_scale)
@@ -134,13 +134,15 @@ def _move_at_the_weights_rate(run: Trainer, raw_scale: Tensor) -> None:
 def _inherit(model: Predictor, bnn: BNN) -> None:
     """Give `model` what `prepare` and training noted on `bnn`."""
     model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
-    model.recipe, model.history = {**bnn.recipe, "evidence": False}, bnn.history
+    model.input_spec, model.history = bnn.input_spec, bnn.history
+    model.add_to_recipe(bnn.recipe)
+    model.calibration.choose(bnn.calibration.novelty)
     if isinstance(model, BNN):
         model.autocast, model.compiler = bnn.autocast, bnn.compiler
 
 
 def _finish(model: Model, run: Trainer, calibrate: bool) -> Model:
     if calibrate:
-        with seeded(run.seed, model.calibration.scale.device):
+        with seeded(run.seed, model.device):
             run.splits.calibrate(model)
     return model.eval()

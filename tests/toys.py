@@ -5,7 +5,7 @@ import torch
 from pyro.infer import SVI, TraceMeanField_ELBO
 from torch import nn
 
-from pyro_rfvi import BNN, Trajectory, likelihoods
+from pyro_rfvi import BNN, Trajectory, likelihoods, networks
 
 
 def blobs(size=96, classes=3, width=4, seed=0):
@@ -20,6 +20,19 @@ def curve(size=96, width=4, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(size, width, generator=generator)
     return x, x[:, 0].sin() + 0.5 * x[:, -1] + 0.1 * torch.randn(size, generator=generator)
+
+
+def grains(size, seed=0):
+    """Noise whose strength is the class."""
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.arange(size) % 3
+    return torch.randn(size, 1, 8, 8, generator=generator) * (1 + 0.5 * y.view(-1, 1, 1, 1)), y
+
+
+def untrained_cnn(discriminant=True, **options):
+    """A calibrated model of `grains` whose last layer knows nothing, so any skill comes from the inner layers."""
+    bnn = BNN.from_network(networks.small_cnn(3, image_size=8), grains(4)[0], likelihoods.Categorical(3), 100)
+    return bnn.calibrate(grains(300, 1), familiar=grains(600, 2), discriminant=discriminant, **options)
 
 
 def small_bnn(likelihood=None, width=4, features=8, num_data=96, batch_norm=False, **options):

@@ -1,210 +1,111 @@
-"""What a model learns from held-out data."""
-
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from ..data.weights import effective, quantile_table
-from ..distributions import Head
-from ..novelty.density import FeatureDensity, log_nearest
-from ..novelty.joint import Novelty
-from ..predictions import Classification, ClassPrediction, Prediction, Reference
-from ..runtime.precision import FullPrecision
-from .scaling import Offset, fit_evidence_weight, fit_factors
-
-_DENSITIES = {
-    density: [f"{density}_{part}" for part in ("origin", "whitener", "centres")]
-    for density in ("of_appearance", "of_classes", "of_all")
-}
-_TABLES = (
-    *(name for names in _DENSITIES.values() for name in names),
-    *("mean_features", "usual", "evidence_layer", "offset", "novelties", "surprises"),
-)
+from ..novelty import InDistribution, Joint, Score
+from ..predictions import ClassPrediction, Prediction
+from ..runtime.fitted import Configured
+from .conformal import ConformalTables
+from .discriminant import Discriminant, log_rates
+from .scaling import Offset, Scaling
 
 
-class Calibration(FullPrecision):
-    """Temperature, variance scale, linear discriminant, class offsets, and the conformal and OOD tables.
+class Calibration(Configured):
+    """raw prediction → `discriminant` → `scaling` → `conformal` tables.
 
-    `scale` is a classifier's temperature or multiplies a regression's noise, and `spread` multiplies the
-    posterior's standard deviation. Training makes all of it stale, and it is then ignored.
+    Training makes it stale, and it is then skipped. `with_discriminant` and `novelty` are the next fit's defaults.
     """
-
-    fresh: Tensor
-    scale: Tensor
-    spread: Tensor
-    evidence_layer: Tensor
-    offset: Tensor
-    novelties: Tensor
-    of_appearance_origin: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("fresh", torch.tensor(False))
-        self.register_buffer("scale", torch.ones(()))
-        self.register_buffer("spread", torch.ones(()))
-        for name in _TABLES:
-            self.register_buffer(name, torch.empty(0))
+        self.fresh, self.with_discriminant = torch.tensor(False), False
+        self.discriminant, self.scaling, self.conformal = Discriminant(), Scaling(), ConformalTables(Joint())
         self.dependents: WeakSet[Calibration] = WeakSet()  # those of the ensembles that this model is a member of
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "dependents"}
+    def forward(self, raw: Prediction, discriminant: bool = True) -> Prediction:
+        if not self.fresh:
+            return raw
+        return self.conformal(self.scaling(self.discriminant(raw) if discriminant else raw))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"dependents": WeakSet()})  # an ensemble that is copied along joins them again
+    def shift(self, features: Tensor, channel_stats: Tensor | None) -> Tensor | float:
+        """What `forward` adds to the logits before the temperature, for draws of f that are no `Prediction`."""
+        added = self.discriminant.logits(features, channel_stats) if self.has_discriminant else 0.0
+        return added + self.scaling.offset if self.has_offset else added
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """The `scale` and `spread` in force."""
+        return torch.where(self.fresh, self.scaling.scale, 1.0), torch.where(self.fresh, self.scaling.spread, 1.0)
+
+    @property
+    def novelty(self) -> Score:
+        return self.conformal.score
+
+    @property
+    def has_discriminant(self) -> bool:
+        return self.discriminant.is_fitted and bool(self.fresh)
+
+    @property
+    def has_offset(self) -> bool:
+        return self.scaling.offset.numel() > 0 and bool(self.fresh)
+
+    @property
+    def reads_channel_stats(self) -> bool:
+        return (self.novelty.reads_channel_stats or self.discriminant.is_fitted) and bool(self.fresh)
+
+    def choose(self, novelty: Score) -> None:
+        """Take a score that is still to be fitted or loaded."""
+        self.expire()
+        with self.fresh.device:
+            self.conformal = ConformalTables(novelty).to(self.scaling.scale)
 
     def expire(self) -> None:
         self.fresh.fill_(False)
         for dependent in self.dependents:
             dependent.expire()
 
-    def factors(self) -> tuple[Tensor, Tensor]:
-        """The `scale` and `spread` in force."""
-        return torch.where(self.fresh, self.scale, 1.0), torch.where(self.fresh, self.spread, 1.0)
-
-    @property
-    def has_evidence(self) -> bool:
-        return self.evidence_layer.numel() > 0 and bool(self.fresh)
-
-    @property
-    def has_offset(self) -> bool:
-        return self.offset.numel() > 0 and bool(self.fresh)
-
-    def evidence(self, features: Tensor, profile: Tensor | None) -> Tensor | float:
-        """All that is added to the logits before the temperature: the `discriminant` and the classes' `offset`."""
-        added = self.discriminant(features, profile)
-        return added + self.offset if self.has_offset else added
-
-    def discriminant(self, features: Tensor, profile: Tensor | None) -> Tensor | float:
-        """The weighted logits (B, Q) of a linear discriminant on the profile, or else on the features."""
-        if not self.has_evidence:
-            return 0.0
-        return Head(self.evidence_layer).mean((features if profile is None else profile) - self.of_appearance_origin)
-
-    def forward(self, raw: Prediction) -> Prediction:
-        """The calibrated prediction; `raw` itself while the calibration is absent or stale."""
-        reference = self.reference()
-        if reference is None:
-            return raw
-        if self.has_evidence or self.has_offset:
-            raw = replace(raw, loc=raw.loc + self.evidence(raw.features, raw.profile))
-        return replace(raw.rescaled(self.scale, self.spread), reference=reference)
-
-    def reference(self) -> Reference | None:
-        if not self.fresh:
-            return None
-        tables: dict[str, Any] = self._buffers
-        densities = [FeatureDensity(*(tables[name] for name in names)) for names in _DENSITIES.values()]
-        novelty = Novelty(densities[0])
-        if tables["usual"].numel():
-            novelty = Novelty(densities[0], densities[1], densities[2], tables["mean_features"], tables["usual"])
-        return Reference(novelty, tables["novelties"], tables["surprises"])
-
     def fit(
         self,
-        known: Sequence[Prediction],
+        data: InDistribution,
         y: Tensor,
-        groups: Tensor,
-        with_evidence: bool = False,
+        novelty: Score,
+        *,
+        discriminant: bool = False,
         weights: Tensor | None = None,
         skew: Tensor | None = None,
-        blocks: Tensor | None = None,
+        widen: float = 1.0,
     ) -> None:
-        """Fit to uncalibrated predictions: the first for held-out targets y, and any others for familiar inputs.
+        """Fit each part to the one before's predictions for the held-out targets y. An error changes nothing.
 
-        :param groups: the class or bin of every input, in that order.
-        :param with_evidence: whether the density of each class may add to a classifier's logits.
         :param weights: how much each held-out example counts: positive, and on the CPU.
         :param skew: what class weights add to the logits in theory, (Q,). A network that separates its data or
             stops early shifts by less, so the share to take out is fitted, between none and all a priori.
-        :param blocks: a number for each held-out example, on the CPU, which related ones share.
         """
-        raw, tables = known[0], {}
+        p, familiar, blocks = data.raw[: len(y)], data.raw[len(y) :], data.blocks
         weights = torch.ones(len(y), dtype=torch.float64, device="cpu") if weights is None else weights
-        appearance = torch.cat([p.appearance for p in known])
-        density, squared = FeatureDensity.fit(appearance, groups, len(y), blocks, mixed_units=True)
-        offset = None if skew is None else Offset((skew.mean() - skew).to(raw.loc), expected=0.5)
-        if with_evidence and isinstance(raw, ClassPrediction):
-            log_rates = _log_rates(groups[: len(y)], weights, raw.loc.shape[-1]).to(raw.loc)
-            if offset is None and log_rates.any():
-                offset = Offset(log_rates, expected=0.0)
-            layer, left_out = _discriminant(density, squared, groups.unique(), log_rates)
-            weight = fit_evidence_weight(raw, y, weights, left_out, offset)
-            raw, tables["evidence_layer"] = replace(raw, loc=raw.loc + weight * left_out), weight * layer
+        with p.loc.device:
+            lda, scaling, conformal = Discriminant(), Scaling(), ConformalTables(novelty)
+        offset = None if skew is None else Offset((skew.mean() - skew).to(p.loc), expected=0.5)
+        if discriminant and isinstance(p, ClassPrediction):
+            rates = log_rates(data.classes[: len(y)], weights, p.loc.shape[-1]).to(p.loc)
+            if offset is None and rates.any():
+                offset = Offset(rates, expected=0.0)
+            p = lda.fit(p, y, weights, data, rates, offset)
+        conformal.fit(scaling.fit(p, y, weights, offset, widen), y, weights, data)
+        if len(familiar) and blocks is not None and 2 * len(blocks.unique()) < len(blocks):
+            conformal.admit(scaling(lda(familiar)))  # a few large blocks may all happen to score low
 
-        tables |= fit_factors(raw, y, weights, offset)
-        raw = replace(raw, loc=raw.loc + tables.get("offset", 0.0))
-        prediction = raw.rescaled(tables["scale"], tables["spread"])
-        if isinstance(prediction, Classification):
-            tables["surprises"] = quantile_table(prediction.surprise(y), weights, blocks)
-        features = torch.cat([p.features for p in known])
-        novelty, novelties = Novelty.fit(prediction, features, groups, density, log_nearest(squared), blocks)
-        tables["novelties"] = quantile_table(novelties, weights, blocks)
-        for name, part in vars(novelty).items():
-            if part is not None:
-                tables |= (
-                    zip(_DENSITIES[name], vars(part).values(), strict=True) if name in _DENSITIES else {name: part}
-                )
-        self._adopt(tables)
-        if len(known) > 1 and blocks is not None and 2 * len(blocks.unique()) < len(blocks):
-            self._admit(known[1])
-
-    def widen(self, factor: float) -> None:
-        """Multiply a regression's standard deviations."""
-        with torch.inference_mode(False):
-            self.scale, self.spread = self.scale * factor, self.spread * factor
-
-    def _admit(self, familiar: Prediction) -> None:
-        """Raise the novelty thresholds to at least the familiar inputs' own, since a few blocks may all be calm."""
-        scores, size = self(familiar).novelty.sort().values, len(self.novelties)
-        ranks = torch.arange(1, size + 1, device=scores.device) * len(scores) // (size + 1)
-        self.novelties.clamp_(min=scores[ranks].to(self.novelties))
-
-    def _adopt(self, tables: dict[str, Tensor]) -> None:
-        # New tensors, not updates in place: earlier predictions still read the old ones. Ordinary ones too, since
-        # tensors of inference mode could not be loaded into later.
-        with torch.inference_mode(False):
-            for name in ("scale", "spread", *_TABLES):
-                value = tables.get(name, self.scale.new_empty(0))
-                setattr(self, name, value.detach().to(self.scale).clone(memory_format=torch.contiguous_format))
+        with torch.inference_mode(False):  # its tensors could not be loaded into later
+            for part in (lda, scaling, conformal):
+                part.requires_grad_(False).train(self.training).to(self.scaling.scale)
+                part._apply(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
         self.expire()
+        self.discriminant, self.scaling, self.conformal = lda, scaling, conformal
         self.fresh.fill_(True)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "scale" in state_dict:
-            state_dict.setdefault(prefix + "offset", self.scale.new_empty(0, device="cpu"))  # version 1 has none
-        for name in _TABLES:  # their sizes depend on the held-out data
-            if prefix + name in state_dict:
-                setattr(self, name, self.scale.new_empty(state_dict[prefix + name].shape))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "dependents"}
 
-
-def _log_rates(labels: Tensor, weights: Tensor, num_classes: int) -> Tensor:
-    """Each class's log rate less their mean, (Q,), without the differences that chance explains (James-Stein)."""
-    counts = labels.bincount(effective(weights), num_classes)
-    chi_square = ((counts - counts.mean()).square() / counts.mean()).sum()
-    share = (1 - (num_classes + 2 * num_classes**0.5) / chi_square).clamp_min(0)
-    logs = (counts + 0.5).log()
-    return share * (logs - logs.mean())
-
-
-def _discriminant(
-    density: FeatureDensity, squared: Tensor, classes: Tensor, log_rates: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each class's log density and log rate, centred: as a layer (Q, P + 1), and left out for held-out examples (B, Q).
-
-    A class with no other example is given the mean density.
-
-    :param squared: the held-out examples' leave-one-out d² to each of the `classes` that the density knows.
-    """
-    centres, width = density.centres, len(log_rates)
-    rows = torch.cat([centres @ density.whitener.T, -centres.square().sum(-1, keepdim=True) / 2], dim=1)
-    layer, left_out = rows.new_zeros(width, rows.shape[1]), rows.new_zeros(len(squared), width)
-    layer[classes] = rows - rows.mean(0)
-    squared = squared.where(squared.isfinite(), torch.nan)
-    left_out[:, classes] = ((squared.nanmean(-1, keepdim=True) - squared) / 2).nan_to_num(0.0)
-    layer[:, -1] += log_rates
-    return layer, left_out + log_rates
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"dependents": WeakSet()})  # an ensemble that is copied along joins them again

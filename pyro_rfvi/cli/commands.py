@@ -111,7 +111,7 @@ def fit(
     if data.is_file() and target is None:
         raise typer.BadParameter(f"Name the column of {data} to predict.", param_hint="--target")
 
-    from ..saving import save
+    from ..files import save
     from . import devices
     from .cells import Spelling
     from .fit import fit_images, fit_table
@@ -148,7 +148,7 @@ def predict(
     """Write a CSV file with one row for each input: the answer, how sure it is, and how novel the input is."""
     check_out(out, model, data, force=force, earlier=PREDICTIONS)
 
-    from ..saving import load
+    from ..files import load
     from . import predictions
     from .cells import Spelling
     from .inputs import read_examples
@@ -177,7 +177,7 @@ def report(
     """Write one HTML page on test data: metrics, plots, and the least certain and most novel examples."""
     check_out(out, model, data, force=force, earlier=REPORT)
 
-    from ..saving import load
+    from ..files import load
     from .cells import Spelling
     from .inputs import read_examples
     from .report import Report

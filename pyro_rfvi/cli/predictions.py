@@ -51,7 +51,7 @@ def tabulate(p: Any, classes: list[str] | None, level: float, rate: float) -> pd
 
 def choose_rate(p: Any, rate: float | None) -> float:
     """The share of ordinary inputs to flag: the user's, or the least of `RATES` that there were enough data for."""
-    if p.reference is None:
+    if p.held_out is None:
         raise ValueError(
             "The model is not calibrated, so it cannot flag novel inputs: calibrate it, and save it again."
         )

@@ -15,6 +15,7 @@ from ..runtime import distributed
 from . import inputs, loaders
 from .images import is_image
 from .inputs import Inputs
+from .spec import InputSpec
 
 Data: TypeAlias = Any
 """A DataLoader or list of batches, a Dataset, or an (x, y) pair of tensors, arrays or mappings of them."""
@@ -123,12 +124,13 @@ class Batches:
 class EvaluationBatches(Batches):
     """Batches for a model's answers: a DataLoader gives each of its rows once and in order, and large ones are cut up.
 
-    :param limit: the most rows in a batch, unless `batch_size` is given.
+    :param spec: what the model takes. `batch_size` overrides its `chunk_size`.
     """
 
-    def __init__(self, *args: Any, limit: int | None = None) -> None:
+    def __init__(self, *args: Any, spec: InputSpec) -> None:
         super().__init__(*args)
-        self.limit = limit
+        check_columns(self.data, spec.columns)
+        self.shape, self.limit = spec.shape, spec.chunk_size
         self.disorder: loaders.NoFixedOrder | None = None
         if isinstance(self.data, DataLoader):
             try:
@@ -151,7 +153,9 @@ class EvaluationBatches(Batches):
 
     def _source(self) -> Iterator[tuple[Inputs, Tensor | None]]:
         batches = super()._source()
-        return batches if self.whole is not None else self._cut(batches)
+        for x, y in batches if self.whole is not None else self._cut(batches):
+            inputs.check_shape(x, self.shape)
+            yield x, y
 
     def _cut(self, batches: Iterator[tuple[Inputs, Tensor | None]]) -> Iterator[tuple[Inputs, Tensor | None]]:
         is_ours = is_dataset(self.data)  # a user's own batches are known to fit, unless the model says otherwise
@@ -225,7 +229,7 @@ def check_columns(data: Data, expected: list[str] | None) -> None:
     if names is not None and names != expected:
         raise ValueError(
             f"The model was trained on the columns {expected!s:.200}, got {names!s:.200}: "
-            'select them in that order, as frame[model.recipe["columns"]] does.'
+            "select them in that order, as frame[model.input_spec.columns] does."
         )
 
 

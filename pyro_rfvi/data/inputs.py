@@ -97,14 +97,12 @@ def common_shape(shapes: Sequence[Any]) -> Shape | None:
     return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
 
 
-def check(x: Inputs, shape: Shape | None) -> None:
+def check_shape(x: Inputs, shape: Shape | None) -> None:
     """Raise unless a model that was trained on examples of this `shape` can take the batch x.
 
     Many networks run on the wrong shape without a word. Of a sequence's two sizes, one may change: its length.
     """
-    if not isinstance(x, Tensor):
-        return
-    if shape is not None:
+    if isinstance(x, Tensor) and shape is not None:
         changes = sum(size not in (None, got) for size, got in zip(shape, x.shape[1:], strict=False))
         if x.ndim != len(shape) + 1 or changes > (len(shape) == 2):
             expected = ", ".join(["N", *("any" if size is None else str(size) for size in shape)])
@@ -112,8 +110,6 @@ def check(x: Inputs, shape: Shape | None) -> None:
                 f"The model was trained on inputs of shape ({expected}), got a batch of {tuple(x.shape)}: give them "
                 "that size and order of dimensions, and a single example a first dimension of 1."
             )
-    if not torch.compiler.is_exporting():  # a traced program cannot branch on values
-        check_values(x)
 
 
 def is_validating() -> bool:
@@ -124,7 +120,7 @@ def is_validating() -> bool:
 def check_step(x: Any) -> None:
     """Check a batch in the user's own loop, before it reaches the weights or BatchNorm's statistics."""
     if is_validating():
-        check(apply(as_tensor, x), None)
+        check_values(apply(as_tensor, x))
 
 
 def apply(function: Callable[[Any], Tensor], x: Any) -> Inputs:

@@ -1,5 +1,7 @@
 """Limits of size, above real use. Beyond them a run would exhaust the memory or overflow, so it is refused at once."""
 
+import math
+
 MAX_OUTPUTS = 100_000
 """Classes, labels or target columns."""
 MAX_FEATURES = 16_384
@@ -17,3 +19,9 @@ MAX_SPREAD = 1e100
 def check_limit(size: int, limit: int, what: str, remedy: str) -> None:
     if size > limit:
         raise ValueError(f"Got {size:,} {what}, and the limit is {limit:,}: {remedy}.")
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a positive number, got {value}.")

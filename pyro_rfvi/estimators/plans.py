@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -65,7 +66,7 @@ def train(
             **options,
         )
         for model in (ensemble, *ensemble.members):
-            model.recipe["chunk_size"] = None  # the batch size was no limit on memory, so predictions need none
+            model.input_spec = replace(model.input_spec, chunk_size=None)  # the batch size was no limit on memory
         return ensemble
 
     free = follow(FREE)

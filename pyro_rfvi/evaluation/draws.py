@@ -65,7 +65,7 @@ def function_draws(
 class Read(Points):
     """Points, with what the calibration adds to the posterior's outputs there."""
 
-    evidence: Tensor | float = 0.0
+    shift: Tensor | float = 0.0
 
 
 def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Read]:
@@ -75,8 +75,8 @@ def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None)
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
     keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
-    read = ((x, *bnn.features_and_profile(x)) for x in batches)
-    return [Read(h, bnn.as_inputs(x) if keep else None, width, bnn.calibration.evidence(h, p)) for x, h, p in read]
+    read = ((x, *bnn.features_and_shift(x)) for x in batches)
+    return [Read(h, bnn.as_inputs(x) if keep else None, width, shift) for x, h, shift in read]
 
 
 def output_names(bnn: BNN) -> list[Any]:
@@ -120,7 +120,7 @@ def posterior_draws(
             weights = head.weights().sample(torch.Size([draws.stop - draws.start]))
             psi[draws] = weights[:, rows]
             for span, points in _spans(batches):
-                table.fill(draws, span, Head(weights).mean(points.features) + points.evidence)
+                table.fill(draws, span, Head(weights).mean(points.features) + points.shift)
     return table.draws()._replace(psi=psi if keep_psi else None)
 
 

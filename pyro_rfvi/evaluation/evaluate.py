@@ -1,4 +1,3 @@
-import math
 from collections.abc import Iterable, Mapping
 from itertools import starmap
 from typing import Any
@@ -9,8 +8,11 @@ from torch import Tensor
 from ..data import inputs
 from ..data.batches import Batches, Data
 from ..models import Predictor
+from ..novelty import Entropy
 from ..predictions import Classification, ValuePrediction
 from . import metrics
+
+_ENTROPY = Entropy()
 
 
 def evaluate(model: Predictor, test: Data, ood: Mapping[str, Data] | None = None, **options: Any) -> dict[str, float]:
@@ -80,13 +82,7 @@ def _value_scores(p: ValuePrediction, y: Tensor) -> dict[str, Tensor]:
 
 
 def _strangeness(p: Any) -> dict[str, Tensor]:
-    # A count's standard deviation overflows far from the data; such an input still ranks as the strangest.
-    entropy = (
-        p.entropy
-        if isinstance(p, Classification)
-        else p.std.log().nan_to_num(math.nan, 1e4).reshape(len(p), -1).sum(-1)
-    )
-    return {"novelty": p.novelty, "entropy": entropy}
+    return {"novelty": p.novelty, "entropy": _ENTROPY(p)}
 
 
 def summarise(column: dict[str, Tensor]) -> dict[str, float]:

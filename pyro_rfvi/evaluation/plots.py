@@ -19,7 +19,7 @@ from ..data.batches import Data, in_memory
 from ..data.inputs import as_tensor
 from ..models import BNN, Predictor
 from ..predictions import Classification, Prediction, ValuePrediction
-from ..predictions.base import check_probability, conformal_quantile
+from ..predictions.base import check_probability
 from ..priors import Prior
 from . import metrics
 from .draws import function_draws, output_indices, output_names
@@ -90,9 +90,8 @@ def novelty(
         text = f"{name} (AUROC {metrics.auroc(scores[0][1], values):.3f})" if index else name
         counts, _ = np.histogram(_array(values).clip(edges[0], edges[-1]), edges)
         ax.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=_plain(text))
-    if rate is not None and ordinary.reference is not None:
-        threshold = conformal_quantile(ordinary.reference.novelties, 1 - rate)
-        ax.axvline(float(threshold or 0), label=f"is_novel({rate:g})", **_GUIDE)
+    if rate is not None and ordinary.held_out is not None:
+        ax.axvline(float(ordinary.novelty_threshold(rate)), label=f"is_novel({rate:g})", **_GUIDE)
     ax.set_ylim(0, 1.3 * ax.dataLim.ymax)  # room for the legend
     return _finish(ax, "Novelty", "Share of inputs")
 

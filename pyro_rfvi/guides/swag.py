@@ -31,10 +31,10 @@ class SWAG(nn.Module):
     def record(self, theta: Tensor) -> None:
         """Add an iterate (size,), by Welford's update: E[θ²] - E[θ]² would round a small variance away."""
         count = int(self.count.add_(1))
-        surprise = theta - self.mean
-        self.mean += surprise / count
+        delta = theta - self.mean
+        self.mean += delta / count
         deviation = theta - self.mean
-        self.variance += (surprise * deviation - self.variance) / count
+        self.variance += (delta * deviation - self.variance) / count
         self.deviations[(count - 1) % self.rank] = deviation
 
     def sample(self, number: int) -> Tensor:

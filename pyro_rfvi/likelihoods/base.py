@@ -73,6 +73,14 @@ class Likelihood(nn.Module, ABC):
         self.check(y)
         return Grouping.of_values(as_columns(y, self.width), bins)
 
+    def strata(self, y: Tensor) -> Tensor:
+        """Each target's class, or its bin among ten, (N,) on the CPU."""
+        return self.grouping(lambda: y, bins=10)(y)
+
+    def skew(self) -> Tensor | None:
+        """What `example_weights` add to the trained logits in theory, (Q,), if anything."""
+        return None
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.flat, device="cpu")
 

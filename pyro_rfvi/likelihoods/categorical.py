@@ -50,5 +50,8 @@ class Categorical(Likelihood):
     def example_weights(self, y: Tensor) -> Tensor | None:
         return None if self.class_weight is None else self.class_weight[y.long()]
 
+    def skew(self) -> Tensor | None:
+        return None if self.class_weight is None else self.class_weight.float().log()
+
     def grouping(self, targets: Callable[[], Tensor], bins: int) -> Grouping:
         return Grouping(self.num_outputs)

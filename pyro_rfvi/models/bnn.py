@@ -1,5 +1,6 @@
 """The one Pyro model and guide through which every method runs."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache
@@ -23,7 +24,9 @@ from ..priors import Prior, WeightPrior
 from ..priors.base import Term
 from ..runtime.modes import evaluating
 from . import sites
+from .base import Predictor
 from .batch_norm import TrainingRowsOnly
+from .export import FixedHead, fix_flag
 from .joined import JoinedGuide
 from .last_layer import LastLayerNetwork
 from .names import scoped
@@ -219,12 +222,12 @@ class BNN(LastLayerNetwork, PyroModule):
 
     def _whole_function(self, x: Any) -> tuple[Latent, Tensor | float]:
         """The sites `psi` and `f` under `Predictive`, and the likelihood's scale for that Ψ."""
-        h, profile = self.features_and_profile(x)
+        h, shift = self.features_and_shift(x)
         psi, is_fitted = sites.receive_weights(self.prefix, self.weight_prior().weights(self.posterior.loc))
         f = Head(sites.per_plate(psi)).mean(h)
         scale: Tensor | float = 1.0
         if is_fitted:
-            f, scale = f + self.calibration.evidence(h, profile), self.calibration.factors()[0]
+            f, scale = f + shift, self.calibration.factors()[0]
         pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
         return Latent(f, h), scale
 
@@ -292,7 +295,7 @@ class BNN(LastLayerNetwork, PyroModule):
         rows_only = TrainingRowsOnly(size, inputs.count(rows)) if extras else None
 
         def run() -> Tensor:
-            with torch.autocast(self.posterior.loc.device.type, self.autocast) if lower else nullcontext():
+            with torch.autocast(self.device.type, self.autocast) if lower else nullcontext():
                 return self._as_features(call(self.backbone, rows), rows)
 
         h = recomputable(run, self.backbone, rows_only, weights, self.posterior.loc) if extras or weights else run()
@@ -326,9 +329,19 @@ class BNN(LastLayerNetwork, PyroModule):
         self._on_backward(gradient)
         self.has_outside_likelihood.fill_(True)
 
-    def _through(self, head: Head, x: Inputs) -> Prediction:
+    def _through(self, head: Head, x: Inputs, channel_stats: bool) -> Prediction:
         self.check_likelihood()
-        return super()._through(head, x)
+        return super()._through(head, x, channel_stats)
+
+    def _snapshot(self) -> Predictor:
+        if type(self) is not BNN:
+            return super()._snapshot()
+        self.check_likelihood()
+        backbone, likelihood, channel_stats = copy.deepcopy((self.backbone, self.likelihood, self.channel_stats))
+        network: Any = LastLayerNetwork(backbone, self.num_features, likelihood, Point)
+        network.posterior, network.channel_stats = FixedHead(self.head()), channel_stats
+        fix_flag(network, "bayesian", True)
+        return network._calibrated_like(self)
 
     def weight_prior(self) -> WeightPrior:
         """The `WeightPrior` that is set, or else N(0, 1): what `model` draws Ψ from when nothing supplies it."""
@@ -336,11 +349,6 @@ class BNN(LastLayerNetwork, PyroModule):
 
     def _precise_parts(self) -> list[nn.Module]:
         return [*super()._precise_parts(), *self.priors]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "bayesian" in state_dict:  # version 1 lacks the flag
-            state_dict.setdefault(prefix + "has_outside_likelihood", torch.zeros_like(state_dict[prefix + "bayesian"]))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As any module's, outside the PyroModule context that would put the weights in the global store's hands."""

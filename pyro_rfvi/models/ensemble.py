@@ -1,4 +1,3 @@
-import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -7,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data import inputs
 from ..data.batches import Data
 from ..data.inputs import Inputs
 from ..likelihoods import Likelihood, StudentT
 from ..predictions import Prediction
 from .base import Predictor
 
-MAX_FEATURES = 2048
+JOINED_WIDTH = 2048
 """Novelty reads the members' features side by side, up to this many: its covariance grows as their square."""
 
 
@@ -27,8 +25,8 @@ class Ensemble(Predictor):
     """The equal mixture of several models' predictions: a deep ensemble, or Multi R-FVI.
 
     Each member's own calibration applies first, and the ensemble's then applies to the mixture. Training or
-    recalibrating a member makes the ensemble's stale. A calibrated ensemble's evidence replaces its members', which
-    may have been fitted to the same held-out rows. Its `recipe` starts as a copy of the first member's.
+    recalibrating a member makes the ensemble's stale. A calibrated ensemble skips its members' discriminants, which
+    may have been fitted to the same held-out rows. Its `recipe` and its settings start as the first member's.
     """
 
     def __init__(self, members: Iterable[Predictor]) -> None:
@@ -43,10 +41,11 @@ class Ensemble(Predictor):
         self.members: Any = nn.ModuleList(members)
         first = members[0]
         self.class_names, self.preprocessing = first.class_names, first.preprocessing
-        self.recipe = copy.deepcopy(first.recipe)
-        if sizes := [size for member in members if (size := member.recipe.get("chunk_size"))]:
-            self.recipe["chunk_size"] = min(sizes)
-        self.calibration.to(first.calibration.scale)
+        self.add_to_recipe(first.recipe)
+        sizes = [size for member in members if (size := member.input_spec.chunk_size)]
+        self.input_spec = replace(first.input_spec, chunk_size=min(sizes, default=None))
+        self.calibration.to(first.calibration.scaling.scale).choose(first.calibration.novelty)
+        self.calibration.with_discriminant = first.calibration.with_discriminant
         self._watch_members()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -61,12 +60,12 @@ class Ensemble(Predictor):
     def likelihood(self) -> Any:  # type: ignore[override]
         return self.members[0].likelihood
 
-    def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Any:
+    def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Prediction:
         """As `Predictor.predict`. The `options`, such as `samples=`, go to each member."""
         return self._predict(x, partial(self.raw_prediction, **options), batch_size)
 
-    def raw_prediction(self, x: Inputs, **options: Any) -> Prediction:
-        return self._mixture(x, not self.calibration.fresh, options)
+    def raw_prediction(self, x: Inputs, channel_stats: bool = False, **options: Any) -> Prediction:
+        return self._mixture(x, channel_stats, not self.calibration.fresh, options)
 
     def skew(self) -> Tensor | None:
         """The members' mean, where one whose own calibration takes its skew out counts as having none."""
@@ -74,23 +73,24 @@ class Ensemble(Predictor):
         left = [skew for skew in skews if skew is not None]
         return torch.stack(left).sum(0) / len(self.members) if left else None
 
-    def _for_calibration(self, x: Inputs) -> Prediction:
-        return self._mixture(x, False, {})
+    def _for_calibration(self, x: Inputs, channel_stats: bool) -> Prediction:
+        return self._mixture(x, channel_stats, False, {})
 
-    def _mixture(self, x: Inputs, with_evidence: bool, options: dict[str, Any]) -> Prediction:
-        predictions = [self._of_member(member, x, with_evidence, options) for member in self.members]
-        mixture = Prediction.mixture(predictions)
-        return replace(mixture, features=mixture.features[:, : max(MAX_FEATURES, predictions[0].features.shape[1])])
-
-    def _of_member(self, member: Predictor, x: Inputs, with_evidence: bool, options: dict[str, Any]) -> Prediction:
-        if self.recipe.get("input_shape", ()) is None and member.recipe.get("input_shape") is not None:
-            member = copy.copy(member)  # shares all but the recipe, whose check is lifted for this ensemble alone
-            member.recipe = member.recipe | {"input_shape": None}
-        predict = partial(member.predict, x, batch_size=inputs.count(x))
-        p, own = predict(**options), member.calibration
+    def _mixture(self, x: Inputs, channel_stats: bool, discriminants: bool, options: dict[str, Any]) -> Prediction:
+        """The members' calibrated predictions, with or without their `discriminants`."""
+        predictions: list[Prediction] = []
         spread = self.calibration.factors()[1] if options.get("samples") else 1
-        if spread != 1 and (closed := predict()).variance.any():  # draws have no variance left to widen
-            p = replace(p, loc=closed.loc + spread * (p.loc - closed.loc))
-        if own.has_evidence and not with_evidence:
-            p = replace(p, loc=p.loc - own.discriminant(p.features, p.profile) / own.scale)
-        return p
+        for member in self.members:
+            stats = (channel_stats and not predictions) or (discriminants and member.calibration.has_discriminant)
+            p = member.calibration(member.raw_prediction(x, stats, **options), discriminants)
+            if spread != 1:  # draws have no variance left to widen
+                closed = member.calibration(member.raw_prediction(x, stats), discriminants)
+                p = replace(p, loc=closed.loc + spread * (p.loc - closed.loc)) if closed.variance.any() else p
+            predictions.append(p)
+        mixture = Prediction.mixture(predictions)
+        return replace(mixture, features=mixture.features[:, : max(JOINED_WIDTH, predictions[0].features.shape[1])])
+
+    def _snapshot(self) -> Predictor:
+        if type(self) is not Ensemble:
+            return super()._snapshot()
+        return Ensemble(member._snapshot() for member in self.members)._calibrated_like(self)

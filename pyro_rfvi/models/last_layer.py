@@ -1,6 +1,6 @@
 """A network with a Bayesian last layer, as far as predicting goes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -15,7 +15,7 @@ from ..distributions import Head
 from ..guides import Point
 from ..likelihoods import Likelihood
 from ..networks.standardize import input_like
-from ..novelty.channel_stats import convolutions, profiled_layers, profiling
+from ..novelty.channel_stats import ChannelStats
 from ..predictions import Prediction
 from ..runtime.modes import evaluating
 from ..runtime.precision import FullPrecision
@@ -41,7 +41,7 @@ class LastLayerNetwork(Predictor, FullPrecision):
         if num_features < 1:
             raise ValueError(f"num_features must be at least 1, got {num_features}.")
         self.backbone, self.num_features, self.likelihood = backbone, num_features, likelihood
-        self.profiled = profiled_layers(backbone)
+        self.channel_stats = ChannelStats(backbone)
         self.posterior = posterior(likelihood.num_outputs, num_features)
         self.register_buffer("bayesian", torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
         self._follow(next(backbone.parameters(), self.posterior.loc))
@@ -51,51 +51,44 @@ class LastLayerNetwork(Predictor, FullPrecision):
         """What the names of its Pyro sites begin with."""
         return f"{self.name}." if self.name else ""
 
-    @property
-    def profiled(self) -> tuple[nn.Conv2d, ...]:
-        """The convolutions whose channels calibration reads.
-
-        They are kept as positions among the backbone's convolutions, which hold for a copy or a wrapper of it too.
-        """
-        layers = convolutions(self.backbone) if self._profiled else []
-        return tuple(layers[index] for index in self._profiled if index < len(layers))
-
-    @profiled.setter
-    def profiled(self, layers: Iterable[nn.Conv2d]) -> None:
-        self._profiled = tuple(map(convolutions(self.backbone).index, layers))
-
     @torch.no_grad()
-    def predict(self, x: Data, *, batch_size: int | None = None, samples: int | None = None, seed: int = 0) -> Any:
+    def predict(
+        self, x: Data, *, batch_size: int | None = None, samples: int | None = None, seed: int = 0
+    ) -> Prediction:
         """The predictive distribution for x, from one backbone pass; see `Predictor.predict`.
 
         :param samples: the paper's J. Average over this many draws of Ψ, made from `seed`, rather than
             integrating over them in closed form.
         """
-        if samples is None:
-            head = self.head()
-        elif samples < 1:
-            raise ValueError(f"samples must be at least 1, got {samples}.")
-        else:
-            head = self.calibrated_head().draws(samples, torch.Generator(self.posterior.loc.device).manual_seed(seed))
+        head = self._head_or_draws(samples, seed)
         with evaluating(self.backbone):
             return self._predict(x, partial(self._through, head), batch_size)
 
-    def raw_prediction(self, x: Inputs) -> Prediction:
+    def raw_prediction(
+        self, x: Inputs, channel_stats: bool = False, samples: int | None = None, seed: int = 0
+    ) -> Prediction:
         with evaluating(self.backbone):
-            return self._through(self.head(), x)
+            return self._through(self._head_or_draws(samples, seed), x, channel_stats)
 
     @torch.no_grad()
     def features(self, x: Data) -> Tensor:
         """The backbone's output h (B, H), in eval mode and without gradients."""
         with evaluating(self.backbone):
-            chunks = [self._checked_features(chunk) for chunk in self.batches(x).unlabelled()]
+            chunks = [self._encode(chunk, False)[0] for chunk in self.batches(x).unlabelled()]
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
     @torch.no_grad()
-    def features_and_profile(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        """h (B, H) for one batch, and the moments of its inner channels (B, P) if the backbone is convolutional."""
+    def features_and_stats(self, x: Inputs, channel_stats: bool) -> tuple[Tensor, Tensor | None]:
+        """h (B, H) for one batch and, if asked and the backbone is convolutional, its channel statistics (B, P)."""
+        x = self.as_inputs(x)
+        inputs.check_shape(x, self.input_spec.shape)
         with evaluating(self.backbone):
-            return self._profiled_features(x)
+            return self._encode(x, channel_stats)
+
+    def features_and_shift(self, x: Inputs) -> tuple[Tensor, Tensor | float]:
+        """h (B, H) for one batch, and what calibration adds to the posterior's outputs there."""
+        h, channel_stats = self.features_and_stats(x, self.calibration.has_discriminant)
+        return h, self.calibration.shift(h, channel_stats)
 
     def head(self) -> Head:
         """q(Ψ) as predictions use it, before calibration."""
@@ -112,26 +105,31 @@ class LastLayerNetwork(Predictor, FullPrecision):
         like = input_like(self.backbone)
         return inputs.move(x, self.posterior.loc if like is None else like)
 
-    def _through(self, head: Head, x: Inputs) -> Prediction:
-        h, profile = self._profiled_features(x)
+    def _head_or_draws(self, samples: int | None, seed: int) -> Head:
+        if samples is None:
+            return self.head()
+        if samples < 1:
+            raise ValueError(f"samples must be at least 1, got {samples}.")
+        return self.calibrated_head().draws(samples, torch.Generator(self.device).manual_seed(seed))
+
+    def _through(self, head: Head, x: Inputs, channel_stats: bool) -> Prediction:
+        h, stats = self._encode(x, channel_stats)
         shape = (-1, h.shape[-2], self.likelihood.num_outputs)
         prediction = self.likelihood.prediction(head.mean(h).reshape(shape), head.variance(h).reshape(shape), h)
-        return prediction if profile is None else replace(prediction, profile=profile)
+        return prediction if stats is None else replace(prediction, channel_stats=stats)
 
-    def _profiled_features(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        layers = self.profiled
-        if not layers:
-            return self._checked_features(x), None
+    def _encode(self, x: Inputs, channel_stats: bool) -> tuple[Tensor, Tensor | None]:
         x = self.as_inputs(x)
-        if any(tensor.ndim > 4 for tensor in inputs.tensors(x)):  # clips, whose frames may be folded into the batch
+        # A clip's frames may be folded into the batch, so it has no channel statistics.
+        if not (channel_stats and self.channel_stats.positions) or any(t.ndim > 4 for t in inputs.tensors(x)):
             return self._checked_features(x), None
-        with profiling(layers, inputs.count(x)) as moments:
+        with self.channel_stats.recording(self.backbone, inputs.count(x)) as moments:
             h = self._checked_features(x)
         return h, torch.cat(list(moments.values()), dim=1).to(h) if moments else None
 
     def _checked_features(self, x: Inputs) -> Tensor:
-        x = self.as_inputs(x)
-        inputs.check(x, self.recipe.get("input_shape"))
+        if isinstance(x, Tensor) and not torch.compiler.is_exporting():  # a traced program cannot branch on values
+            inputs.check_values(x)
         try:
             h = self._as_features(inputs.call(self.backbone, x), x)
         except RuntimeError as error:

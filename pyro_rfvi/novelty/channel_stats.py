@@ -1,63 +1,67 @@
 """What a convolutional network's inner layers saw, which its last layer's features have forgotten."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..runtime.fitted import Configured
 from ..runtime.modes import briefly_locked
 
-NUM_LAYERS, MAX_CHANNELS, MIN_SIDE = 4, 128, 14
+NUM_LAYERS = 4
 
 
 def convolutions(backbone: nn.Module) -> list[nn.Conv2d]:
     return [layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)]
 
 
-def profiled_layers(backbone: nn.Module) -> tuple[nn.Conv2d, ...]:
-    """Up to four convolutions, evenly spaced over the network's first half.
+class ChannelStats(Configured):
+    """The channels' moments in up to four convolutions, evenly spaced over the backbone's first half.
 
-    A transformer's lone patch embedding says too little to count, and compiled code would not run a new hook.
+    `positions` count among its convolutions, and so hold for a copy or a wrapper of it too. There are none for a
+    transformer's lone patch embedding, which says too little, or for compiled code, which would not run a new hook.
     """
-    modules, layers = backbone.modules(), convolutions(backbone)
-    if len(layers) < 2 or any("_orig_mod" in layer._modules or layer._compiled_call_impl for layer in modules):
-        return ()
-    last = min(max(len(layers) // 2, NUM_LAYERS - 1), len(layers) - 1)
-    return tuple(layers[index] for index in sorted({round(i * last / (NUM_LAYERS - 1)) for i in range(NUM_LAYERS)}))
 
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        count = len(convolutions(backbone))
+        is_compiled = any("_orig_mod" in layer._modules or layer._compiled_call_impl for layer in backbone.modules())
+        last = min(max(count // 2, NUM_LAYERS - 1), count - 1)
+        spaced = {round(i * last / (NUM_LAYERS - 1)) for i in range(NUM_LAYERS)}
+        self.positions = [] if count < 2 or is_compiled else sorted(spaced)
+        self.max_channels, self.min_side = 128, 14
 
-@contextmanager
-def profiling(layers: Sequence[nn.Conv2d], size: int) -> Iterator[dict[nn.Module, Tensor]]:
-    """Collect the `channel_moments` of each layer's first output for `size` examples, in this thread only."""
-    moments: dict[nn.Module, Tensor] = {}
-    thread = threading.get_ident()
+    @contextmanager
+    def recording(self, backbone: nn.Module, size: int) -> Iterator[dict[nn.Module, Tensor]]:
+        """Collect the moments of each layer's first output for `size` examples, in this thread only."""
+        moments: dict[nn.Module, Tensor] = {}
+        layers, thread = convolutions(backbone), threading.get_ident()
 
-    def record(layer: nn.Module, _: Any, output: Tensor) -> None:
-        if threading.get_ident() != thread or layer in moments or output.ndim != 4:
-            return
-        if output.shape[0] == size or output.shape[0] == 1:  # a constant must count at every size, as it does at 1
-            moments[layer] = channel_moments(output).expand(size, -1)
+        def record(layer: nn.Module, _: Any, output: Tensor) -> None:
+            if threading.get_ident() != thread or layer in moments or output.ndim != 4:
+                return
+            if output.shape[0] == size or output.shape[0] == 1:  # a constant must count at every size, as it does at 1
+                moments[layer] = self.moments(output).expand(size, -1)
 
-    with briefly_locked():  # torch numbers its hooks with a plain counter
-        handles = [layer.register_forward_hook(record) for layer in layers]
-    try:
-        yield moments
-    finally:
-        for handle in handles:
-            handle.remove()
+        with briefly_locked():  # torch numbers its hooks with a plain counter
+            handles = [layers[index].register_forward_hook(record) for index in self.positions if index < len(layers)]
+        try:
+            yield moments
+        finally:
+            for handle in handles:
+                handle.remove()
 
+    def moments(self, maps: Tensor) -> Tensor:
+        """Each channel's mean, log std and asinh(mean / std) over a grid of positions: from (B, C, H, W) to (B, 3C).
 
-def channel_moments(maps: Tensor) -> Tensor:
-    """Each channel's mean, log std and asinh(mean / std) over a grid of positions: from (B, C, H, W) to (B, 3C).
-
-    Flat images have small means and would pass for very ordinary ones; the ratio is what shows them up.
-    """
-    down, across = (max(side // MIN_SIDE, 1) for side in maps.shape[2:])
-    grid = maps[:, :MAX_CHANNELS, ::down, ::across].permute(0, 2, 3, 1).flatten(1, 2)
-    grid = grid.to(torch.promote_types(maps.dtype, torch.float32))
-    mean = grid.mean(1)
-    std = (grid - mean.unsqueeze(1)).square_().mean(1).sqrt() + 1e-3  # torch.std is several times slower on a CPU
-    return torch.cat([mean, std.log(), (mean / std).asinh()], dim=1)
+        A flat image's small means would pass for typical ones. The ratio is what shows it up.
+        """
+        down, across = (max(side // self.min_side, 1) for side in maps.shape[2:])
+        grid = maps[:, : self.max_channels, ::down, ::across].permute(0, 2, 3, 1).flatten(1, 2)
+        grid = grid.to(torch.promote_types(maps.dtype, torch.float32))
+        mean = grid.mean(1)
+        std = (grid - mean.unsqueeze(1)).square_().mean(1).sqrt() + 1e-3  # torch.std is several times slower on a CPU
+        return torch.cat([mean, std.log(), (mean / std).asinh()], dim=1)

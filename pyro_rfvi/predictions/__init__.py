@@ -1,6 +1,6 @@
 """What `predict` returns: one class for each kind of target."""
 
-from .base import Prediction, Reference
+from .base import HeldOutScores, Prediction
 from .classes import Classification, ClassPrediction, LabelPrediction
 from .values import CountPrediction, RealPrediction, ValuePrediction
 
@@ -8,9 +8,9 @@ __all__ = [
     "ClassPrediction",
     "Classification",
     "CountPrediction",
+    "HeldOutScores",
     "LabelPrediction",
     "Prediction",
     "RealPrediction",
-    "Reference",
     "ValuePrediction",
 ]

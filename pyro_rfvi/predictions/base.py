@@ -1,39 +1,30 @@
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
-
-from ..novelty.joint import Novelty
+from torch import Tensor, nn
 
 
-@dataclass(frozen=True)
-class Reference:
-    """What held-out data looked like: the yardstick for `sets`, `novelty` and `is_novel`.
+class HeldOutScores(NamedTuple):
+    """The held-out examples' sorted scores, whose quantiles are the thresholds of `is_novel` and `sets`.
 
-    :param novelties: the sorted novelty of the held-out examples.
-    :param surprises: their sorted conformal scores.
+    :param score: the `novelty.Score` that gave `novelty`.
     """
 
-    novelty: Novelty
-    novelties: Tensor
-    surprises: Tensor
+    score: nn.Module
+    novelty: Tensor
+    nonconformity: Tensor
 
 
 def conformal_quantile(scores: Tensor, level: float) -> Tensor | None:
     """The bound that a new score stays under with probability `level`; None if the sorted `scores` are too few."""
     rank = math.ceil((len(scores) + 1) * level - 1e-9)
     return scores[max(rank, 1) - 1] if rank <= len(scores) else None
-
-
-def _moved(value: Any, device: torch.device | str) -> Any:
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})
-    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def check_probability(name: str, value: float) -> None:
@@ -51,17 +42,17 @@ class Prediction(ABC):
     :param loc: the means of f, (S, B, Q).
     :param variance: the variances of f, (S, B, Q).
     :param features: the last layer's inputs, (B, H).
-    :param profile: the moments of a convolutional backbone's inner channels, (B, P), or else None.
+    :param channel_stats: the moments of a convolutional backbone's inner channels, (B, P), if calibration reads them.
     :param flat: whether the user's targets have the shape (B,) rather than (B, D).
-    :param reference: None unless the model is calibrated.
+    :param held_out: None unless the model is calibrated.
     """
 
     loc: Tensor
     variance: Tensor
     features: Tensor
-    profile: Tensor | None = None
+    channel_stats: Tensor | None = None
     flat: bool = False
-    reference: Reference | None = None
+    held_out: HeldOutScores | None = None
 
     @abstractmethod
     def log_prob(self, y: Any) -> Tensor:
@@ -73,57 +64,51 @@ class Prediction(ABC):
 
     @property
     @abstractmethod
-    def doubt(self) -> Tensor:
-        """The sign of a strange input that the outputs alone give, (B,)."""
-
-    @property
-    def margin(self) -> Tensor | None:
-        """How firmly the outputs favour an answer, (B,); None if there is no choice between answers."""
-        return None
-
-    @property
-    def appearance(self) -> Tensor:
-        """The description of each input in which a far one stands out."""
-        return self.features if self.profile is None else torch.cat([self.features, self.profile], dim=1)
+    def _uncalibrated_novelty(self) -> Tensor: ...
 
     @cached_property
     def novelty(self) -> Tensor:
-        """How strange each input is, (B,); higher is stranger.
+        """Each input's out-of-distribution (OOD) score, (B,), by the `novelty.Score` that `calibrate` fitted.
 
-        This is the score of `novelty.Novelty`, which needs `calibrate`. Without that, it is `doubt` alone.
+        Without a calibration it is the entropy, or a regression's epistemic share of the variance.
         """
-        return self.doubt if self.reference is None else self.reference.novelty(self)
+        return self._uncalibrated_novelty if self.held_out is None else self.held_out.score(self)
 
     def is_novel(self, rate: float = 0.05) -> Tensor:
-        """Flag strange inputs, (B,), with the threshold that flags the share `rate` of ordinary ones."""
+        """Flag OOD inputs, (B,), at the threshold that flags the share `rate` of in-distribution ones."""
+        threshold = self.novelty_threshold(rate)
+        return self.novelty > threshold
+
+    def novelty_threshold(self, rate: float = 0.05) -> Tensor:
+        """The `novelty` above which `is_novel(rate)` flags an input."""
         check_probability("rate", rate)
-        scores = self._calibrated("is_novel").novelties
+        scores = self._calibrated("is_novel").novelty
         threshold = conformal_quantile(scores, 1 - rate)
         if threshold is None:
             raise ValueError(
                 f"A rate of {rate} needs at least {math.ceil(1 / rate - 1)} held-out examples, and the model was "
                 f"calibrated on {len(scores)}: raise the rate, or calibrate on more."
             )
-        return self.novelty > threshold
+        return threshold
 
     @classmethod
     def concatenate(cls, chunks: Sequence[Self]) -> Self:
         """One prediction for all the chunks' inputs."""
         whole = cls._join(chunks, dim=1, feature_dim=0)
-        profiles = [chunk.profile for chunk in chunks if chunk.profile is not None]
-        return replace(whole, profile=torch.cat(profiles)) if len(profiles) > 1 else whole
+        stats = [chunk.channel_stats for chunk in chunks if chunk.channel_stats is not None]
+        return replace(whole, channel_stats=torch.cat(stats)) if len(stats) > 1 else whole
 
     @classmethod
     def mixture(cls, members: Sequence[Self]) -> Self:
         """The average of several models' predictions for the same inputs, with their features side by side.
 
-        The profile is the first one's.
+        The channel statistics are the first one's.
         """
         if len(kinds := {type(member).__name__ for member in members}) > 1:
             raise ValueError(f"Only predictions of one kind can be mixed, got {sorted(kinds)}.")
         size = math.lcm(*(len(member.loc) for member in members))  # so that a member with more draws counts no more
         parts = [member._repeated(size // len(member.loc)) for member in members]
-        return replace(cls._join(parts, dim=0, feature_dim=1), reference=None)
+        return replace(cls._join(parts, dim=0, feature_dim=1), held_out=None)
 
     @classmethod
     def _join(cls, parts: Sequence[Self], dim: int, feature_dim: int) -> Self:
@@ -137,7 +122,7 @@ class Prediction(ABC):
     def _components(self) -> dict[str, Tensor]:
         """The fields that have the shape (S, B, ...)."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        del values["features"], values["profile"]
+        del values["features"], values["channel_stats"]
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def _repeated(self, times: int) -> Self:
@@ -146,7 +131,10 @@ class Prediction(ABC):
 
     def to(self, device: torch.device | str) -> Self:
         """This prediction on another device."""
-        return _moved(self, device)
+        tensors: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        tensors = {name: value.to(device) for name, value in tensors.items() if isinstance(value, Tensor)}
+        held_out = self.held_out and HeldOutScores._make(part.to(device) for part in copy.deepcopy(self.held_out))
+        return replace(self, held_out=held_out, **tensors)
 
     def __getitem__(self, rows: slice) -> Self:
         """The prediction for a slice of the inputs."""
@@ -157,19 +145,26 @@ class Prediction(ABC):
     def take(self, rows: slice | Tensor) -> Self:
         """The prediction for the inputs that a slice, a mask or indices pick."""
         sliced: dict[str, Any] = {name: value[:, rows] for name, value in self._components().items()}
-        profile = None if self.profile is None else self.profile[rows]
-        return replace(self, features=self.features[rows], profile=profile, **sliced)
+        stats = None if self.channel_stats is None else self.channel_stats[rows]
+        return replace(self, features=self.features[rows], channel_stats=stats, **sliced)
 
-    def _calibrated(self, purpose: str) -> Reference:
-        if self.reference is None:
+    def _calibrated(self, purpose: str) -> HeldOutScores:
+        if self.held_out is None:
             raise RuntimeError(
                 f"{purpose} needs a calibration, and the model has none or has trained since, which makes it stale: "
                 "call calibrate(held_out_data), then predict again."
             )
-        return self.reference
+        return self.held_out
 
     def _like_targets(self, values: Tensor) -> Tensor:
         return values.squeeze(-1) if self.flat else values
+
+    def __getattr__(self, name: str) -> Any:
+        """Which summaries exist depends on the likelihood, which a type checker cannot know."""
+        raise AttributeError(
+            f"A {type(self).__name__} has no {name!r}. Classes and labels have probs, label, entropy and sets, and "
+            "values have mean, std, interval and quantile."
+        )
 
     def __len__(self) -> int:
         return self.loc.shape[1]

@@ -63,8 +63,8 @@ class Classification(Prediction):
         """The most probable answer."""
 
     @abstractmethod
-    def surprise(self, y: Any) -> Tensor:
-        """The conformal score, (B,): the log odds against y, or against its least likely label."""
+    def nonconformity(self, y: Any) -> Tensor:
+        """The nonconformity score, (B,): the log odds against y, or against its least likely label."""
 
     @cached_property
     def _component_logits(self) -> Tensor:
@@ -75,6 +75,11 @@ class Classification(Prediction):
         """(B, D, C)."""
         probs = self._component_logits.softmax(-1)
         return probs[0] if len(probs) == 1 else probs.mean(0)
+
+    @property
+    def outcome_logits(self) -> Tensor:
+        """The mean logits, (B, D, C)."""
+        return self._logits(self.loc.mean(0), None)
 
     def outcomes(self, y: Any) -> Tensor:
         """Targets as indices (B, D) into `outcome_probs`."""
@@ -115,32 +120,22 @@ class Classification(Prediction):
         return self.entropy - self.epistemic
 
     @property
-    def doubt(self) -> Tensor:
+    def _uncalibrated_novelty(self) -> Tensor:
         return self.entropy
 
-    @property
-    def margin(self) -> Tensor:
-        """How far the top logit stands above the mean one, on average over the questions."""
-        logits = self._logits(self.loc.mean(0), None)
-        return (logits.amax(-1) - logits.mean(-1)).mean(-1)
-
-    @property
-    def appearance(self) -> Tensor:
-        return self.features if self.profile is None else self.profile  # other signs read the features
-
     def sets(self, level: float = 0.9) -> Tensor:
-        """A mask like `probs` that holds the truth for at least the share `level` of ordinary inputs.
+        """A mask like `probs` that holds the truth for at least the share `level` of in-distribution inputs.
 
         It is the split-conformal set, joined with `label`. It is full if the held-out data cannot resolve `level`.
         """
         check_probability("level", level)
-        threshold = conformal_quantile(self._calibrated("sets").surprises, level)
+        threshold = conformal_quantile(self._calibrated("sets").nonconformity, level)
         probs = self.outcome_probs
         is_answer = torch.arange(probs.shape[-1], device=probs.device) == probs.argmax(-1, keepdim=True)
-        return self._like_probs(is_answer) | (self._surprises <= (math.inf if threshold is None else threshold))
+        return self._like_probs(is_answer) | (self._log_odds_against <= (math.inf if threshold is None else threshold))
 
     @cached_property
-    def _surprises(self) -> Tensor:
+    def _log_odds_against(self) -> Tensor:
         """The log odds against each entry of `probs`, which unlike -log p does not round to 0 when p is near 1."""
         log_probs = self._component_logits.log_softmax(-1).logsumexp(0) - math.log(len(self.loc))
         top = log_probs.argmax(-1, keepdim=True)
@@ -179,8 +174,8 @@ class ClassPrediction(Classification):
     def label(self) -> Tensor:
         return self.probs.argmax(-1)
 
-    def surprise(self, y: Any) -> Tensor:
-        return self._surprises.gather(-1, self.outcomes(y)).squeeze(-1)
+    def nonconformity(self, y: Any) -> Tensor:
+        return self._log_odds_against.gather(-1, self.outcomes(y)).squeeze(-1)
 
 
 class LabelPrediction(Classification):
@@ -199,6 +194,6 @@ class LabelPrediction(Classification):
     def label(self) -> Tensor:
         return (self.probs > 0.5).long()
 
-    def surprise(self, y: Any) -> Tensor:
+    def nonconformity(self, y: Any) -> Tensor:
         least = torch.finfo(self.loc.dtype).min  # any set covers an example that has no labels
-        return torch.where(self.outcomes(y) == 1, self._surprises.reshape(len(self), -1), least).amax(-1)
+        return torch.where(self.outcomes(y) == 1, self._log_odds_against.reshape(len(self), -1), least).amax(-1)

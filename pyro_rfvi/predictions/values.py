@@ -60,7 +60,7 @@ class ValuePrediction(Prediction):
         return (self.epistemic + self.aleatoric).sqrt()
 
     @property
-    def doubt(self) -> Tensor:
+    def _uncalibrated_novelty(self) -> Tensor:
         return (1 + self.aleatoric / self.epistemic).reciprocal().reshape(self.loc.shape[1:]).mean(-1)
 
     def log_prob(self, y: Any) -> Tensor:

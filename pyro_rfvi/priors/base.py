@@ -166,9 +166,3 @@ def _divergence(q: dist.TorchDistribution, p: dist.TorchDistribution) -> Tensor:
     except NotImplementedError:
         f = q.sample()
         return q.log_prob(f) - p.log_prob(f)
-
-
-def check_positive(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive number, got {value}.")

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from ..contexts import Context, Corrupted, Points
+from ..data.limits import check_positive
 from ..distributions import joint_normal
-from .base import KLWeight, Prior, check_positive
+from .base import KLWeight, Prior
 from .frozen_network import Reference
 
 

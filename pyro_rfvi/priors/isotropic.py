@@ -1,8 +1,9 @@
 import pyro.distributions as dist
 
 from ..contexts import Context, Corrupted, Points
+from ..data.limits import check_positive
 from ..distributions import Head, diagonal_normal
-from .base import KLWeight, Prior, check_positive
+from .base import KLWeight, Prior
 
 
 class IsotropicPrior(Prior):

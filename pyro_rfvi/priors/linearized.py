@@ -2,8 +2,9 @@ import pyro.distributions as dist
 from torch import nn
 
 from ..contexts import Context, Corrupted, Points
+from ..data.limits import check_positive
 from ..distributions import Head, joint_normal
-from .base import KLWeight, Prior, check_positive
+from .base import KLWeight, Prior
 from .frozen_network import Reference
 
 

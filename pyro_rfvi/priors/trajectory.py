@@ -4,9 +4,10 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..contexts import Adversarial, Batch, Context, InputContext, Points
+from ..data.limits import check_positive
 from ..distributions import Head, with_bias
 from ..trajectory import Trajectory, TrajectoryNormal
-from .base import KLWeight, Prior, check_positive
+from .base import KLWeight, Prior
 
 
 class TrajectoryPrior(Prior):

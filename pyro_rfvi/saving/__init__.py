@@ -1,5 +1,7 @@
 """Models as single files that hold no code."""
 
-from .model_file import load, save
+from .atomic import PathLike
+from .model_file import read_model, write_model
+from .models import Networks, name_among
 
-__all__ = ["load", "save"]
+__all__ = ["Networks", "PathLike", "name_among", "read_model", "write_model"]

@@ -1,12 +1,13 @@
-"""`save` and `load`. docs/serving.md describes the format."""
+"""The model file. docs/serving.md describes its format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..novelty import Score
 from ..runtime.modes import seeded
 from . import backbones, models, state
 from .container import MALFORMED, Format, PathLike
@@ -14,42 +15,27 @@ from .container import MALFORMED, Format, PathLike
 FORMAT = Format("pyro-rfvi model", version=2)
 
 
-def save(model: Any, path: PathLike) -> None:
-    """Write a `BNN`, an `Ensemble` or a fitted estimator to one safetensors file, replacing any that is there.
-
-    The file keeps all that prediction needs, with `recipe`, `history` and, if the model has one, the dict
-    `metadata`. It keeps no priors and no optimiser: to resume training, use `fit(checkpoint=)`.
-    """
-    estimator = None
-    if not isinstance(model, nn.Module):
-        estimator, model = _describe_estimator(model), model.model_
+def write_model(path: PathLike, model: nn.Module, estimator: dict[str, Any] | None = None) -> None:
+    """Write a model, with the description of the `estimator` around it, if any."""
     with _building():
         description = models.describe(model)
     tensors, kinds = state.collect(model)
     FORMAT.write(path, {"model": description, "tensors": kinds, "estimator": estimator}, tensors)
 
 
-def load(path: PathLike, network: models.Networks = None) -> Any:
-    """What `save` wrote, on the CPU and in eval mode. Loading runs no code from the file, and fetches nothing.
-
-    :param network: one like the network given to `fit` or `from_network`, or like the backbone given to `BNN`; a list
-        for an ensemble of different ones. It is copied, and its weights do not matter. Networks from timm or
-        `networks`, and `Sequential`s of stock layers, need none.
-    """
+def read_model(path: PathLike, network: models.Networks, novelty: Score | None, wrap: Callable[..., Any]) -> Any:
+    """The model, or `wrap(estimator, model)` if it was written with an estimator."""
     models.check_networks(network)
     description, tensors = FORMAT.read(path)
     try:
         with _building():
-            model = models.build(description["model"], network).eval()
+            model = models.build(description["model"], network, novelty).eval()
         try:
             with torch.device("cpu"), torch.inference_mode(False):
                 state.restore(model, tensors, **description["tensors"], assign=True)
         except RuntimeError as error:
             raise backbones.Mismatch(str(error).splitlines()[-1].strip(" \t.")[:300]) from error
-        if (saved := description["estimator"]) is None:
-            return model
-        estimator = _estimators()[saved["type"]].restore(saved["description"], model)
-        estimator.metadata = saved["metadata"]
+        return model if description["estimator"] is None else wrap(description["estimator"], model)
     except KeyError as error:
         raise ValueError(f"{path} is damaged, or from a later release: {error} is missing or unknown.") from error
     except MALFORMED as error:
@@ -62,22 +48,6 @@ def load(path: PathLike, network: models.Networks = None) -> Any:
             f"The network does not match the saved one: {error}. Pass one that is built like the network given to "
             "fit or from_network, or like the backbone given to BNN."
         ) from error
-    return estimator
-
-
-def _describe_estimator(estimator: Any) -> dict[str, Any]:
-    if not hasattr(estimator, "describe"):
-        raise TypeError(f"Expected save(model, path) with a BNN, an Ensemble or an estimator, got {estimator!r}.")
-    name = models.name_among(_estimators(), estimator)
-    if not hasattr(estimator, "model_"):
-        raise ValueError(f"This {name} has nothing to save yet: call fit first.")
-    return {"type": name, "description": estimator.describe(), "metadata": getattr(estimator, "metadata", {})}
-
-
-def _estimators() -> dict[str, Any]:
-    from ..estimators import RFVIClassifier, RFVIRegressor
-
-    return {"RFVIClassifier": RFVIClassifier, "RFVIRegressor": RFVIRegressor}
 
 
 @contextmanager

@@ -7,15 +7,16 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from .. import guides, likelihoods
-from ..data.depth import FULL_16_BITS
 from ..data.images import Preprocessing
+from ..data.spec import InputSpec
 from ..likelihoods import Gaussian, Likelihood, StudentT
-from ..models import BNN, Ensemble, Predictor
+from ..models import BNN, Ensemble, Predictor, format_1
+from ..novelty.base import Score, checked_score
 from . import backbones
 
 Networks: TypeAlias = nn.Module | Sequence[nn.Module] | None
 
-_NOTES = ("class_names", "recipe", "history", "metadata")
+_NOTES = ("class_names", "history", "metadata")
 _POSTERIORS = {name: getattr(guides, name) for name in ("Point", "MeanField", "Correlated", "Laplace")}
 _LIKELIHOODS = {name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"}
 _MODELS = {"BNN": BNN, "Ensemble": Ensemble}
@@ -28,11 +29,12 @@ def describe(model: Any) -> dict[str, Any]:
             f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
             "set it to None before saving, and set it again after loading."
         )
-    notes = {name: getattr(model, name, {}) for name in _NOTES}
+    if unsaved := model.calibration.novelty.unsaved():
+        raise TypeError(f"A file cannot hold the novelty score's {unsaved[0]!r}: use tensors or numbers instead.")
+    notes = {name: getattr(model, name) for name in (*_NOTES, "recipe")} | {"inputs": asdict(model.input_spec)}
     notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)
     if isinstance(model, Ensemble):
         return {**description, **notes, "members": [describe(member) for member in model.members]}
-    names = {layer: name for name, layer in model.backbone.named_modules()}
     return {
         **description,
         **notes,
@@ -40,7 +42,6 @@ def describe(model: Any) -> dict[str, Any]:
         "posterior": name_among(_POSTERIORS, model.posterior),
         "likelihood": _describe_likelihood(model.likelihood),
         "backbone": backbones.describe(model.backbone),
-        "profiled": [names[layer] for layer in model.profiled],  # a later release may choose other layers
     }
 
 
@@ -52,7 +53,7 @@ def check_networks(network: object) -> None:
         raise TypeError(f"network must be a plain torch.nn.Module, got a {type(network).__name__}.")
 
 
-def build(description: dict[str, Any], network: Networks) -> Predictor:
+def build(description: dict[str, Any], network: Networks, novelty: Score | None) -> Predictor:
     """Undo `describe`, without values for the tensors."""
     model: Any
     if description["type"] == "Ensemble":
@@ -60,7 +61,7 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
         networks = network if isinstance(network, list | tuple) else [network] * len(members)
         if len(networks) != len(members):
             raise ValueError(f"Pass one network, or one for each of the {len(members)} members; got {len(networks)}.")
-        model = Ensemble(map(build, members, networks))
+        model = Ensemble(build(member, own, novelty) for member, own in zip(members, networks, strict=True))
     elif isinstance(network, Sequence):
         raise ValueError("The file holds one model, and not an ensemble: pass one network.")
     else:
@@ -71,14 +72,16 @@ def build(description: dict[str, Any], network: Networks) -> Predictor:
             posterior=_POSTERIORS[description["posterior"]],
             **description["arguments"],
         )
-        layers = dict(model.backbone.named_modules())
-        if missing := [name for name in description["profiled"] if name not in layers]:
-            raise backbones.Mismatch(f"it has no layer {missing[0]!r}")
-        model.profiled = tuple(layers[name] for name in description["profiled"])
     for name in _NOTES:
         setattr(model, name, description[name])
-    if (preprocessing := description["preprocessing"]) is not None:
-        model.preprocessing = Preprocessing(**{"ranges": FULL_16_BITS} | preprocessing)  # version 1 knew no others
+    model.add_to_recipe(description["recipe"])
+    model.preprocessing = description["preprocessing"] and Preprocessing(**description["preprocessing"])
+    if novelty is not None:
+        model.calibration.choose(checked_score(novelty, model.likelihood))
+    if "inputs" in description:
+        model.input_spec = InputSpec(**description["inputs"])
+    else:
+        format_1.read_description(model, description)
     return model
 
 

@@ -75,7 +75,7 @@ def fit_ensemble(
         runs = (run.resume(folder(m)).run(progress=progress, callback=callback) for m, run in enumerate(runs))
     models, splits = zip(*((run.finish(calibrate=False), run.splits if folds else None) for run in runs), strict=True)
     ensemble = Ensemble(models)
-    with seeded(seed, ensemble.calibration.scale.device):  # a Dataset may draw random numbers
+    with seeded(seed, ensemble.device):  # a Dataset may draw random numbers
         if calibrate and folds:
             calibrate_on_folds(ensemble, splits)
         elif calibrate:

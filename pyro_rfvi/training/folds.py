@@ -13,7 +13,7 @@ from ..data.batches import Batches
 from ..data.examples import Examples
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
-from .splits import MAX_VALIDATION, Splits, block_strata, stratify
+from .splits import MAX_VALIDATION, Splits, block_strata
 from .trainer import Trainer
 
 MIN_FOLDS = 5
@@ -34,7 +34,7 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
         generator = torch.Generator().manual_seed(seed)
         blocks = repeats.blocks(data)
         data = replace(data, groups=blocks)
-        kept, held = fold(stratify(data, bnn.likelihood), blocks, member, count, generator)
+        kept, held = fold(bnn.likelihood.strata(data.targets), blocks, member, count, generator)
         splits = replace(Splits.of(data.subset(kept), 0, bnn.likelihood, seed), validation=data.subset(held))
     bnn.num_data = len(splits.train)
     return Trainer(bnn, run.recipe, run.settings, splits, run.seed, run.augment)
@@ -86,7 +86,7 @@ def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits]) -> None:
     held_out = [split.check_held_out() for split in splits]
     weights, groups = _as_read(held_out, "weights"), _as_read(held_out, "groups")
     scores = ensemble.calibrate_on(raw, y, weights=weights, groups=groups).calibration(raw).log_prob(y).cpu()
-    ensemble.recipe = ensemble.recipe | {"held_out_nll": -float(np.average(scores.double(), weights=weights))}
+    ensemble.add_to_recipe({"held_out_nll": -float(np.average(scores.double(), weights=weights))})
 
 
 def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
@@ -106,7 +106,7 @@ def out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Predictio
     if isinstance(own, RealPrediction):
         allowance = _noise_share(own, joint, y).rsqrt()
         own = own.rescaled(allowance, allowance)  # calibration's factors come out smaller by as much
-    return replace(own, features=joint.features, profile=joint.profile), y
+    return replace(own, features=joint.features, channel_stats=joint.channel_stats), y
 
 
 def _noise_share(own: RealPrediction, joint: Prediction, y: Tensor) -> Tensor:

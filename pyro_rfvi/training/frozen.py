@@ -43,39 +43,43 @@ def last_layer_of(bnn: BNN) -> BNN:
 
 @dataclass(frozen=True)
 class CachedSplits(Splits):
-    """Splits whose inputs are a frozen backbone's features. They keep the profiles that calibration reads."""
+    """Splits whose inputs are a frozen backbone's features. They keep the channel statistics that calibration reads."""
 
-    validation_profile: Tensor | None
-    sample_profile: Tensor | None
+    validation_stats: Tensor | None
+    sample_stats: Tensor | None
 
     @classmethod
     def through(cls, bnn: BNN, splits: Splits) -> "CachedSplits":
-        train, sample_profile = _read(bnn, splits.train, splits.sample_rows)
-        validation, profile = None, None
+        train, sample_stats = _read(bnn, splits.train, splits.sample_rows)
+        validation, stats = None, None
         if splits.validation is not None:
-            validation, profile = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
-        return cls(train, validation, splits.sample_rows, profile, sample_profile, objection=splits.objection)
+            validation, stats = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
+        return cls(train, validation, splits.sample_rows, stats, sample_stats, objection=splits.objection)
 
-    def _fit_calibration(self, model: Predictor, held_out: Examples) -> None:
+    def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
         (raw, y), (familiar, familiar_y) = model.read(held_out.data), model.read(self.sample.data)
-        raw, familiar = replace(raw, profile=self.validation_profile), replace(familiar, profile=self.sample_profile)
+        raw, familiar = (
+            replace(raw, channel_stats=self.validation_stats),
+            replace(familiar, channel_stats=self.sample_stats),
+        )
         groups = repeats.blocks(held_out) if held_out.groups is None else held_out.groups
-        model.calibrate_on(raw, y, (familiar, familiar_y), model.recipe["evidence"], held_out.weights, groups)
+        discriminant = model.calibration.with_discriminant
+        model.calibrate_on(raw, y, (familiar, familiar_y), None, discriminant, held_out.weights, groups, widen)
 
 
-def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tensor | None]:
-    """The examples with their features as inputs, and the profiles of the rows `profiled`, in ascending order."""
+def _read(bnn: BNN, examples: Examples, chosen: Tensor) -> tuple[Tensors, Tensor | None]:
+    """The examples with their features as inputs, and the channel statistics of the `chosen` rows, in order."""
     batches = bnn.batches(examples.shard)
     rows = torch.arange(len(examples), device="cpu")
     rows = rows[distributed.rank() :: distributed.world_size()] if batches.is_shard else rows
-    wanted = torch.isin(rows, profiled)
-    features, targets, profiles, start = [], [], [], 0
+    wanted = torch.isin(rows, chosen)
+    features, targets, all_stats, start = [], [], [], 0
     for x, y in batches:
-        h, profile = bnn.features_and_profile(x)
+        h, stats = bnn.features_and_stats(x, channel_stats=True)
         features.append(h.cpu())
         targets.append(y.cpu())
-        if profile is not None:
-            profiles.append(profile.cpu()[wanted[start : start + len(y)]])
+        if stats is not None:
+            all_stats.append(stats.cpu()[wanted[start : start + len(y)]])
         start += len(y)
 
     def in_order(chunks: list[Tensor], their_rows: Tensor) -> Tensor:
@@ -85,4 +89,4 @@ def _read(bnn: BNN, examples: Examples, profiled: Tensor) -> tuple[Tensors, Tens
 
     y, h = in_order(targets, rows), in_order(features, rows)
     cached = Tensors(y, examples.batch_size, h, weights=examples.weights, groups=examples.groups).to(bnn.posterior.loc)
-    return cached, in_order(profiles, rows[wanted]).to(bnn.posterior.loc) if profiles else None
+    return cached, in_order(all_stats, rows[wanted]).to(bnn.posterior.loc) if all_stats else None

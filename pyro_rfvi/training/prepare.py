@@ -15,9 +15,11 @@ from ..data.batches import Batches, Data, Preprocess, check_columns, class_names
 from ..data.inputs import Inputs
 from ..data.limits import MAX_FEATURES, check_limit
 from ..data.pixels import with_ranges
+from ..data.spec import InputSpec
 from ..likelihoods import Likelihood
 from ..models import BNN, Predictor
 from ..networks import cut_head, from_timm
+from ..novelty.base import Score, checked_score
 from ..runtime import distributed
 from ..runtime.modes import exclusive, seeded
 from . import hardware, warm_start
@@ -42,6 +44,7 @@ def prepare(
     ordered: bool = False,
     sample_weight: Any = None,
     likelihood: Likelihood | None = None,
+    novelty: Score | None = None,
     class_weight: Literal["balanced"] | Sequence[float] | Tensor | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -70,6 +73,7 @@ def prepare(
     :param ordered: hold out the last rows, as suits data in order of time.
     :param sample_weight: how much each row counts, in training and in calibration. Only the ratios matter.
     :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
+    :param novelty: the OOD score that calibration fits, such as `novelty.Mahalanobis()`; by default `Joint()`.
     :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
     :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights,
         or about 5e-5 for a pretrained transformer.
@@ -113,13 +117,17 @@ def prepare(
             backbone, linear, likelihood, size, posterior=recipe.posterior, weight_noise=recipe.weight_noise
         )
         bnn.preprocessing, bnn.class_names = preprocessing, names
-        bnn.recipe = {
-            "timm_name": timm_name,
-            "member": member,
-            "ordered": bool(ordered),
-            "freeze_backbone": freeze_backbone,
-            "chunk_size": _chunk_size(batch_size, accumulate) if is_bounded else None,
-        }
+        bnn.add_to_recipe(
+            {
+                "timm_name": timm_name,
+                "member": member,
+                "ordered": bool(ordered),
+                "freeze_backbone": freeze_backbone,
+            }
+        )
+        bnn.input_spec = InputSpec(chunk_size=_chunk_size(batch_size, accumulate) if is_bounded else None)
+        if novelty is not None:
+            bnn.calibration.choose(checked_score(novelty, likelihood))
         _place(bnn, hardware.choose_device(device, linear.weight, data.targets))
         known = warm_start.examine(bnn, linear, splits.train, pretrained)
         if known.fits and validation is None:
@@ -131,13 +139,17 @@ def prepare(
         if known.is_new and member:
             warm_start.reinitialize(bnn)
         _speed_up(bnn, x, precision, compile)
-        bnn.recipe |= {
-            "pretrained": known.pretrained,
-            "is_new": known.is_new,
-            "head_fits": known.fits,
-            "input_shape": _input_shape(data, splits.validation),
-            "columns": column_names(train),
-        }
+        bnn.expect_inputs(input_shape=_input_shape(data, splits.validation), columns=column_names(train))
+        bnn.add_to_recipe(
+            {
+                "pretrained": known.pretrained,
+                "is_new": known.is_new,
+                "head_fits": known.fits,
+                "input_shape": bnn.input_spec.shape,
+                "columns": bnn.input_spec.columns,
+                "chunk_size": bnn.input_spec.chunk_size,
+            }
+        )
         if isinstance(held_out, examples.Examples):
             bnn.features(inputs.take(held_out.first_batch()[0], slice(2)))  # a wrong shape shows before training
 
@@ -214,15 +226,16 @@ def _chunk_size(batch_size: int, accumulate: int) -> int:
 
 def _place(bnn: BNN, device: torch.device) -> None:
     """Move the model to its device, with the same weights in every process."""
-    bnn.to(device).recipe["device"] = str(device)
+    bnn.to(device).add_to_recipe({"device": str(device)})
     distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
 
 
 def _speed_up(bnn: BNN, x: Inputs, precision: str, compile: bool | str) -> None:
     x = inputs.take(x, slice(2))
     hardware.try_channels_last(bnn, x)
-    bnn.recipe["precision"] = hardware.choose_precision(precision, bnn, x)
-    bnn.autocast = torch.bfloat16 if bnn.recipe["precision"] == "bfloat16" else None
+    precision = hardware.choose_precision(precision, bnn, x)
+    bnn.add_to_recipe({"precision": precision})
+    bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
     bnn.compiler = "inductor" if compile is True else compile or None
 
 

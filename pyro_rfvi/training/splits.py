@@ -46,7 +46,7 @@ class Splits:
     ) -> "Splits":
         """Hold out the given share of `data`, or its last rows if `ordered`, or else the given examples."""
         generator = torch.Generator().manual_seed(seed)
-        strata = stratify(data, likelihood)
+        strata = likelihood.strata(data.targets)
         held_out, objection = None, None
         if isinstance(validation, Examples):
             likelihood.check(validation.targets)
@@ -86,19 +86,13 @@ class Splits:
 
     def calibrate(self, model: Predictor) -> None:
         held_out = self.check_held_out()
-        self._fit_calibration(model, held_out)
-        if "best_epoch" in model.recipe and not model.likelihood.is_discrete:
-            size = len(held_out) if held_out.weights is None else effective(held_out.weights).sum().item()
-            model.calibration.widen(1 + OPTIMISM / size)
+        size = len(held_out) if held_out.weights is None else effective(held_out.weights).sum().item()
+        is_optimistic = "best_epoch" in model.recipe and not model.likelihood.is_discrete
+        self._fit_calibration(model, held_out, 1 + OPTIMISM / size if is_optimistic else 1.0)
 
-    def _fit_calibration(self, model: Predictor, held_out: Examples) -> None:
-        own = held_out.own_part
-        model.calibrate(held_out.shard, familiar=self.sample.shard, sample_weight=own.weights, groups=own.groups)
-
-
-def stratify(data: Examples, likelihood: Likelihood) -> Tensor:
-    """Each row's class, or the bin of its targets."""
-    return likelihood.grouping(lambda: data.targets, bins=10)(data.targets)
+    def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
+        own, familiar = held_out.own_part, self.sample.shard
+        model.calibrate(held_out.shard, familiar=familiar, sample_weight=own.weights, groups=own.groups, widen=widen)
 
 
 def stratified_split(

@@ -132,7 +132,7 @@ class Trainer:
         last = self.max_epochs if until is None else min(until, self.max_epochs)
         if distributed.rank() > 0:  # one process speaks for all
             progress, callback = False, None
-        title, total = f"{self.recipe.name} on {self.bnn.posterior.loc.device}", last * self.steps_per_epoch
+        title, total = f"{self.recipe.name} on {self.bnn.device}", last * self.steps_per_epoch
         with (
             tqdm(desc=title, total=total, initial=self.step, unit="step", disable=not progress) as bar,
             self.checkpoint.keeping() if self.checkpoint else nullcontext(),
@@ -176,12 +176,13 @@ class Trainer:
         """The model, in eval mode and calibrated on the validation data. Early stopping's is in its best state."""
         if self.keeps_best and self.stopping.best:
             self.stopping.restore_best(self.bnn)
-            self.whole.recipe["best_epoch"] = self.bnn.recipe["best_epoch"] = self.stopping.best_epoch
-        self.whole.recipe["evidence"] = self.bnn.recipe["evidence"] = self.recipe.evidence
+            for model in (self.whole, self.bnn):
+                model.add_to_recipe({"best_epoch": self.stopping.best_epoch})
+        self.bnn.calibration.with_discriminant = self.recipe.discriminant
         if calibrate:
             with self._seeded():
                 self.data.calibrate(self.bnn)
-        self.whole.recipe |= {"method": self.recipe.name, **asdict(self.settings), "seed": self.seed}
+        self.whole.add_to_recipe({"method": self.recipe.name, **asdict(self.settings), "seed": self.seed})
         return self.whole.eval()
 
     def _begin_epoch(self) -> None:
@@ -215,7 +216,7 @@ class Trainer:
         with self._seeded(self.epoch, distributed.rank()), _unchecked():
             for _ in islice(batches, part.steps):  # read again, since a DataLoader has random numbers of its own
                 pass
-            part.restore_random(self.bnn.posterior.loc.device)
+            part.restore_random(self.bnn.device)
             for (x, y), share in batches:
                 self._set_at_rest(False)
                 if self.step >= switch and self.recipe.priors is not None and not self.bnn.priors:
@@ -328,7 +329,7 @@ class Trainer:
         )
 
     def _seeded(self, *keys: int) -> AbstractContextManager[None]:
-        return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.posterior.loc.device)
+        return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.device)
 
 
 @contextmanager

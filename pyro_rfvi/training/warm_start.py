@@ -11,7 +11,7 @@ from ..distributions import Head
 from ..likelihoods import Gaussian, Likelihood, Poisson
 from ..models import BNN
 from . import untouched
-from .splits import balanced_sample, stratify
+from .splits import balanced_sample
 
 SEEN = (
     "This network predicts these data well already, so it may have been trained on them, and calibrating on a part of "
@@ -81,7 +81,7 @@ def _shuffled(values: Tensor) -> Tensor:
 def _probe(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
     """A batch in which rare classes count as much as common ones."""
     if likelihood.is_discrete and not isinstance(train, Stream):
-        train = train.subset(balanced_sample(stratify(train, likelihood), 64, torch.Generator().manual_seed(0)))
+        train = train.subset(balanced_sample(likelihood.strata(train.targets), 64, torch.Generator().manual_seed(0)))
     return train.first_batch()
 
 

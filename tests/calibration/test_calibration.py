@@ -105,9 +105,9 @@ def test_recovers_a_planted_temperature(temperature):
         return (log / LOG_SCALE_STD) ** 2 / 2 - log_probs[range(len(y)), y].sum()
 
     best = np.exp(optimize.minimize_scalar(loss, bounds=(-5, 12)).x)
-    assert bnn.calibration.scale.item() == pytest.approx(best, rel=0.01)
+    assert bnn.calibration.scaling.scale.item() == pytest.approx(best, rel=0.01)
     assert best == pytest.approx(temperature, rel=0.06)
-    assert bnn.calibration.spread == 1
+    assert bnn.calibration.scaling.spread == 1
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_degenerate_cases_stay_finite(case, mode):
         assert values.isfinite().all()
     bnn.load_state_dict(bnn.state_dict())
     bnn.calibration.expire()
-    assert bnn.calibration.reference() is None
+    assert bnn.predict(x).held_out is None
 
 
 def assert_stale(model, x):
@@ -226,7 +226,7 @@ def test_an_ensemble_refuses_members_that_differ():
 def test_an_ensembles_draws_take_its_spread():
     members = [linear(likelihoods.Gaussian(), torch.ones(1, 2), std=0.01) for _ in range(2)]
     ensemble, x = Ensemble(members).calibrate(curve(width=2)), 5 * torch.randn(8, 2)
-    ensemble.calibration.spread.fill_(100)
+    ensemble.calibration.scaling.spread.fill_(100)
     torch.testing.assert_close(ensemble.predict(x, samples=4000).std, ensemble.predict(x).std, rtol=0.05, atol=0)
 
 
@@ -264,19 +264,16 @@ def test_a_loaded_ensemble_goes_stale_with_a_member_of_its_member(tmp_path):
         assert_stale(ensemble, blobs()[0])
 
 
-def test_an_ensemble_has_a_recipe_of_its_own():
+def test_an_ensemble_has_input_checks_of_its_own():
     members, x = [small_bnn(), small_bnn()], blobs()[0]
     expected = Ensemble(members).predict(x).probs
-    for member in members:
-        member.recipe["input_shape"] = [5]
-    ensemble = Ensemble(members)
-    with pytest.raises(ValueError, match="trained on inputs of shape"):
-        ensemble.predict(x)
-    ensemble.recipe["input_shape"] = None
-    assert torch.equal(ensemble.predict(x).probs, expected)
+    ensemble = Ensemble(member.expect_inputs(input_shape=(5,)) for member in members)
+    for predict in (ensemble.predict, ensemble.predictor()):
+        with pytest.raises(ValueError, match="trained on inputs of shape"):
+            predict(x)
+    assert torch.equal(ensemble.expect_inputs(input_shape=None).predict(x).probs, expected)
     torch.testing.assert_close(ensemble.predictor()(x)[0], expected)
-    assert [member.recipe for member in members] == [{"input_shape": [5]}] * 2
-    assert ensemble.metadata == members[0].metadata == {}
+    assert [member.input_spec.shape for member in members] == [[5]] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -284,7 +281,7 @@ def test_an_ensemble_has_a_recipe_of_its_own():
 def test_half_precision_leaves_the_calibration_alone(members, dtype):
     models = [calibrated() for _ in range(members)]
     model = Ensemble(models) if members > 1 else models[0]
-    model.recipe["evidence"] = True
+    model.calibration.with_discriminant = True
     x = torch.cat([blobs(300, seed=2)[0], 8 * torch.randn(100, 4)])
     before, tables = model.calibrate(blobs(300, seed=1)).predict(x), copy.deepcopy(model.calibration.state_dict())
     p = model.to(dtype).predict(x)

@@ -46,14 +46,14 @@ def test_as_much_of_the_skew_is_taken_out_as_there_is(rates, share):
 def test_the_discriminant_keeps_the_rates(case):
     bnn, x = skewed(RARE, share=case != "uninformed", class_weight=case == "class weights"), draw(2000, RARE)[0]
     bnn.posterior.loc.data[:, :-1] *= case != "uninformed"
-    bnn.recipe["evidence"] = True
+    bnn.calibration.with_discriminant = True
     assert_true(bnn.calibrate(draw(6000, RARE)).predict(x).probs, x, RARE)
 
 
 def test_balanced_classes_get_no_offset():
     rates = torch.ones(20) / 20
     bnn = skewed(rates, class_weight=False)
-    bnn.recipe["evidence"] = True
+    bnn.calibration.with_discriminant = True
     assert not bnn.calibrate(draw(400, rates)).calibration.has_offset
 
 
@@ -77,7 +77,7 @@ def test_a_sampled_networks_predictive_has_the_true_rates(evidence):
     bnn, x = skewed(RARE, share=not evidence), draw(300, RARE)[0]
     model = AllLayersBNN(bnn.backbone, 2, bnn.likelihood, 100)
     model.posterior.loc.data = bnn.posterior.loc.data * (not evidence)
-    model.recipe["evidence"] = evidence
+    model.calibration.with_discriminant = evidence
     model.calibrate(draw(6000, RARE))
     f = Predictive(model.model, guide=model.guide, num_samples=5)(x)["f"]
     assert_true(f.reshape(5, 300, 2).softmax(-1).mean(0), x, RARE)
@@ -88,12 +88,6 @@ def test_the_folds_nll_is_the_calibrated_models():
     x, y = draw(3000, RARE)
     model = rfvi.fit_ensemble(networks.mlp(2, 2, (8,)), (x, y), folds=True, **options)
     assert model.recipe["held_out_nll"] == pytest.approx(-model.predict(x).log_prob(y).mean().item(), abs=0.02)
-
-
-def test_a_state_without_an_offset_loads_and_predicts_without_one():
-    bnn, x = skewed(RARE).calibrate(draw(500, RARE)), draw(9, RARE)[0]
-    bnn.load_state_dict({name: value for name, value in bnn.state_dict().items() if name != "calibration.offset"})
-    torch.testing.assert_close(bnn.predict(x).probs, (x / bnn.calibration.scale).softmax(-1))
 
 
 @pytest.mark.parametrize("calibrated", [0, 2])

@@ -73,8 +73,8 @@ def test_calibrate_finds_copies_and_takes_groups():
 
 def test_categories_that_recur_are_no_copies():
     bnn, data = linear(likelihoods.Categorical(3), torch.eye(3, 4)), labelled(torch.randint(2, (400, 4)).float())
-    found = bnn.calibrate(data).calibration.novelties
-    assert torch.equal(found, bnn.calibrate(data, groups=range(400)).calibration.novelties)
+    found = bnn.calibrate(data).calibration.conformal.novelty
+    assert torch.equal(found, bnn.calibrate(data, groups=range(400)).calibration.conformal.novelty)
 
 
 ROUTES = {

@@ -30,7 +30,7 @@ def test_a_table_holds_the_weighted_quantiles(size, seed):
 @pytest.mark.parametrize("weight", [1, 0.1, 1e200])
 def test_equal_weights_change_nothing_and_rows_of_no_weight_drop_out(weight):
     bnn, (x, y) = small_bnn(), blobs()
-    bnn.recipe["evidence"] = True
+    bnn.calibration.with_discriminant = True
     expected = dict(bnn.calibrate((x[:60], y[:60])).calibration.named_buffers())
     bnn.calibrate((x, y), sample_weight=weight * (np.arange(len(y)) < 60), batch_size=60)
     torch.testing.assert_close(dict(bnn.calibration.named_buffers()), expected, atol=0, rtol=0)
@@ -49,10 +49,10 @@ def test_weights_undo_a_biased_sample():
         draw(6000, 0.5),
         draw(10**4, 0.1),
     )
-    scale = bnn.calibrate((new_x, new_y)).calibration.scale.item()
-    assert bnn.calibrate((x, y)).calibration.scale > 1.5 * scale
+    scale = bnn.calibrate((new_x, new_y)).calibration.scaling.scale.item()
+    assert bnn.calibrate((x, y)).calibration.scaling.scale > 1.5 * scale
     p = bnn.calibrate((x, y), sample_weight=torch.where(noisy, 1, 9)).predict(new_x)
-    assert bnn.calibration.scale.item() == pytest.approx(scale, rel=0.08)
+    assert bnn.calibration.scaling.scale.item() == pytest.approx(scale, rel=0.08)
     assert p.sets(0.9)[range(len(p)), new_y].float().mean() == pytest.approx(0.9, abs=0.015)
     assert p.is_novel(0.05).float().mean() == pytest.approx(0.05, abs=0.01)
 
@@ -92,4 +92,4 @@ def test_weights_count_on_cached_features(frozen):
     assert run.run().finish(calibrate=False).predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)
     bnn = run.finish()
     assert bnn.predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)
-    assert len(bnn.calibration.novelties) == round(250**2 / 850)
+    assert len(bnn.calibration.conformal.novelty) == round(250**2 / 850)

@@ -157,7 +157,7 @@ def test_a_file_keeps_the_ranges_and_one_of_version_1_divides_by_257(tmp_path):
     rfvi.save(bnn, path)
     assert rfvi.load(path).preprocessing == TWELVE_BITS
     description, tensors = FORMAT.read(path)
-    del description["model"]["preprocessing"]["ranges"]
+    del description["model"]["preprocessing"]["ranges"], description["model"]["inputs"]
     replace(FORMAT, version=1).write(path, description, tensors)
     preprocessing = replace(rfvi.load(path).preprocessing, input_size=(3, 128, 128))
     for start in range(0, 2**16, 2**14):

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import pyro_rfvi as rfvi
 from pyro_rfvi.data.batches import Batches, chunk_size
+from pyro_rfvi.data.spec import InputSpec
 from pyro_rfvi.models import SNGP
 from tests.toys import blobs, small_bnn
 
@@ -132,7 +133,7 @@ def test_training_and_the_user_keep_the_loaders_own_order():
 @pytest.mark.parametrize("given", [(X, Y), data.Subset(DATASET, range(50)), loader(32), [(X, Y)], Stream()])
 def test_no_pass_exceeds_the_chunk_size_unless_asked_to(given, members):
     models, sizes = [small_bnn() for _ in range(members)], []
-    models[-1].recipe["chunk_size"] = 7
+    models[-1].input_spec = InputSpec(chunk_size=7)
     models[0].backbone.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     model = rfvi.Ensemble(models) if members > 1 else models[0]
     for read in (model.predict, partial(model.calibrate, familiar=given), partial(rfvi.evaluate, model)):

@@ -61,8 +61,8 @@ def fitted(kind, prior=None):
     train(bnn, x, y, 20)
     nn.init.constant_(bnn.posterior.raw_scale, -3.5)
     bnn.calibrate((x, y))
-    bnn.calibration.scale.fill_(1.6)
-    bnn.calibration.spread.fill_(2.5)
+    bnn.calibration.scaling.scale.fill_(1.6)
+    bnn.calibration.scaling.spread.fill_(2.5)
     return bnn, x, y
 
 
@@ -189,7 +189,7 @@ def test_a_pointwise_prior_is_in_the_targets_units_with_the_fitted_noise():
     assert abs(f.mean() - y.mean()) < 2 and abs(f.std() / y.std(correction=0) - 2) < 0.04
     assert abs(f.T.corrcoef()[0, 1]) < 0.1
     noise = (chain(idata.prior_predictive["y"]) - f).std(0).float()
-    assert torch.allclose(noise, bnn.predict(x).aleatoric.sqrt() / bnn.calibration.scale, rtol=0.1)
+    assert torch.allclose(noise, bnn.predict(x).aleatoric.sqrt() / bnn.calibration.scaling.scale, rtol=0.1)
 
 
 @pytest.mark.parametrize("size", [3, 5])  # with 3 points and 3 outputs, shapes cannot tell joint from pointwise

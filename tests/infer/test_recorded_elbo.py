@@ -40,7 +40,7 @@ def eventful_run(bnn, elbo, x, y, fused):
     train()
     bnn.calibrate((x, y))
     train()
-    assert bnn.predict(x).reference is None
+    assert bnn.predict(x).held_out is None
     with poutine.scale(scale=0.1):
         train()
     bnn.eval()

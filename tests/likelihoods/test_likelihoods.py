@@ -121,8 +121,8 @@ def assert_round_trip(kind, bnn, x, y):
 
 def assert_three_ways_agree(bnn, x):
     """The closed form, `samples=` and `Predictive`, under factors that are far from 1."""
-    bnn.calibration.scale.fill_(0.6)
-    bnn.calibration.spread.fill_(1.7)
+    bnn.calibration.scaling.scale.fill_(0.6)
+    bnn.calibration.scaling.spread.fill_(1.7)
     p, averaged = bnn.predict(x), bnn.predict(x, samples=4000)
     head = bnn.calibrated_head()
     for number, parallel in ((4000, True), (100, False)):

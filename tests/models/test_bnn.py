@@ -185,7 +185,17 @@ def test_gradients_through_a_call_expire_the_calibration_only_in_training(traini
     assert bool(bnn.calibration.fresh) != training
 
 
-def test_the_profile_follows_a_backbone_that_is_swapped_for_a_copy(tmp_path):
+@pytest.mark.parametrize("write", ['r["evidence"] = True', "r.update(columns=None)", 'r |= {"input_shape": None}'])
+def test_the_recipe_is_read_only_and_its_error_names_the_arguments(write):
+    bnn = small_bnn()
+    bnn.add_to_recipe({"columns": ["a"]})
+    with pytest.raises(TypeError, match=r"discriminant=True.*expect_inputs"):
+        exec(write, {"r": bnn.recipe})
+    bnn.recipe["columns"].append("b")
+    assert copy.deepcopy(bnn.recipe) == bnn.recipe == {"columns": ["a"]}
+
+
+def test_the_channel_statistics_follow_a_backbone_that_is_swapped_for_a_copy(tmp_path):
     backbone = nn.Sequential(nn.Conv2d(1, 3, 1), nn.Tanh(), nn.Conv2d(3, 2, 1), nn.Flatten())
     bnn, x = BNN(backbone, 8, likelihoods.Categorical(2), 40), torch.randn(40, 1, 2, 2)
     expected = bnn.calibrate((x, torch.arange(40) % 2)).predict(x).novelty

@@ -150,8 +150,6 @@ def test_the_refusal_is_saved_with_the_weights(tmp_path):
     for copy in (fresh, rfvi.load(tmp_path / "model.safetensors")):
         with pytest.raises(RuntimeError, match="trained through `latent`"):
             copy.predict(x)
-    fresh.load_state_dict({key: value for key, value in bnn.state_dict().items() if key != "has_outside_likelihood"})
-    torch.testing.assert_close(fresh.predict(x).mean, bnn(x)[:, 0])
 
 
 def test_f_can_still_be_read_and_the_likelihood_trained_or_trusted():

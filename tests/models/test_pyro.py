@@ -261,14 +261,14 @@ def calibrated():
     """A model whose calibration does most of the work, since it has hardly trained."""
     bnn, (x, y) = small_bnn(), blobs(200)
     bnn.set_priors(priors.WeightPrior())
-    return bnn.calibrate_on(*bnn.read((x, y)), evidence=True), x, y
+    return bnn.calibrate_on(*bnn.read((x, y)), discriminant=True), x, y
 
 
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("supplied", [False, True])
 def test_calibration_does_not_reach_the_priors_or_a_samplers_weights(parallel, supplied):
     bnn, x, _ = calibrated()
-    assert bnn.calibration.has_evidence and bnn.calibration.scale != 1
+    assert bnn.calibration.has_discriminant and bnn.calibration.scaling.scale != 1
     samples = {"psi": torch.randn(4, 3, 9)} if supplied else None
     draws = Predictive(bnn.model, samples, num_samples=4, parallel=parallel, return_sites=["psi", "f"])(x)
     psi = draws["psi"].reshape(4, 3, 9)
@@ -279,7 +279,9 @@ def test_calibration_reaches_the_guides_weights_by_any_route():
     bnn, x, _ = calibrated()
     bnn.posterior.raw_scale.data.fill_(-30)
     with torch.no_grad(), poutine.mask(mask=False):
-        replayed = poutine.replay(bnn.latent, poutine.trace(bnn.guide).get_trace(x))(x).f / bnn.calibration.scale
+        replayed = (
+            poutine.replay(bnn.latent, poutine.trace(bnn.guide).get_trace(x))(x).f / bnn.calibration.scaling.scale
+        )
     for f in (
         replayed,
         Predictive(bnn.model, guide=bnn.guide, num_samples=2)(x)["f"][0, 0],
@@ -298,7 +300,7 @@ def test_draws_from_a_prior_are_the_same_before_and_after_calibration(kind):
         return Predictive(bnn.model, num_samples=3)(x), function_draws(bnn, x, priors.IsotropicPrior(), draws=3)
 
     before = draws()
-    assert bnn.calibrate((x, y)).calibration.scale != 1
+    assert bnn.calibrate((x, y)).calibration.scaling.scale != 1
     torch.testing.assert_close(draws(), before, rtol=0, atol=0)
 
 

@@ -115,4 +115,4 @@ def test_fit_on_timm_learns_the_same_weights(method):
     network.set_grad_checkpointing(True)
     bnn = rfvi.fit(network, (x, Y), **options)
     torch.testing.assert_close(list(bnn.parameters()), list(plain.parameters()))
-    assert bnn.predict(x).profile.shape == plain.predict(x).profile.shape
+    assert bnn.raw_prediction(x, True).channel_stats.shape == plain.raw_prediction(x, True).channel_stats.shape

@@ -42,7 +42,7 @@ def notes(model):
     """Every public attribute but the settings of training, so that a new one cannot be forgotten."""
     skipped = ("training", "priors", "autocast", "compiler", "metadata")
     public = {name: value for name, value in vars(model).items() if name[0] != "_" and name not in skipped}
-    return public | {"profiled": repr(public.get("profiled"))}
+    return public | {"recipe": model.recipe}
 
 
 def round_trip(model, x, path, network=None):
@@ -169,10 +169,10 @@ def test_built_in_networks_need_no_network_and_keep_their_layout(build, path):
     assert [p.requires_grad for p in loaded.parameters()] == [p.requires_grad for p in bnn.parameters()]
 
 
-def test_the_profiled_layers_are_the_saved_ones_whatever_this_release_would_choose(path):
+def test_the_inner_layers_are_the_saved_ones_whatever_this_release_would_choose(path):
     x, y = torch.randn(12, 3, 8, 8), torch.arange(12) % 3
     bnn = BNN.from_network(networks.small_cnn(3, 3, 8), x, likelihoods.Categorical(3), 12)
-    bnn.profiled = bnn.profiled[1:]
+    bnn.channel_stats.positions, bnn.channel_stats.max_channels = [1], 5
     assert torch.equal(round_trip(ready(bnn, x, y), x, path).predictor()(x)[1], bnn.predict(x).novelty)
 
 
@@ -354,15 +354,6 @@ def test_permissions_are_those_of_any_new_file_or_of_the_file_replaced(tmp_path)
     path.chmod(0o600)
     rfvi.save(small_bnn(), path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
-
-
-def test_files_of_version_1_still_open():
-    expected = json.loads((version_1.FOLDER / "expected.json").read_text())
-    probs = np.array(expected["probs"])
-    expected["sets"] = (probs == probs.max(1, keepdims=True)) | expected["sets"]  # a set now holds the likeliest class
-    for name, value in version_1.answers(version_1.FOLDER).items():
-        np.testing.assert_allclose(value, expected[name], rtol=1e-3, atol=1e-5, err_msg=name)
-    assert rfvi.load(version_1.FOLDER / "images.safetensors").class_names == ["wide", "middling", "narrow"]
 
 
 def test_a_new_process_predicts_the_same_bits(tmp_path):

@@ -36,7 +36,7 @@ def test_images_get_both_priors_and_the_evidence():
     bnn = rfvi.fit(networks.small_cnn(2, image_size=8), stripes(), epochs=5, seed=0, progress=False)
     assert kinds(bnn) == [priors.TrajectoryPrior, priors.IsotropicPrior]
     assert not {"transpose", "invert"} & {corrupt.__name__ for corrupt in bnn.priors[1].context.corruptions}
-    assert (bnn.recipe["method"], bnn.recipe["evidence"]) == ("auto", True)
+    assert (bnn.recipe["method"], bnn.calibration.with_discriminant) == ("auto", True)
     assert rfvi.evaluate(bnn, stripes())["accuracy"] > 0.99
     assert bnn.predict(torch.randn(50, 1, 8, 8)).is_novel(0.05).float().mean() > 0.9
 
@@ -53,7 +53,7 @@ def test_other_tasks_get_the_trajectory_prior_alone(case):
 
 def test_the_named_methods_take_no_evidence():
     bnn = rfvi.fit(networks.small_cnn(2, image_size=8), stripes(), method="rfvi", epochs=2, progress=False)
-    assert kinds(bnn) == [priors.TrajectoryPrior] and not bnn.calibration.has_evidence
+    assert kinds(bnn) == [priors.TrajectoryPrior] and not bnn.calibration.has_discriminant
 
 
 @pytest.mark.parametrize("weight", [{"kl_weight": 0.1, "relative": True}, {"kl_weight": 0.01}, {"kl_weight": 1.0}])

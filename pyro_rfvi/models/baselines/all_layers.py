@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from ...data.limits import check_positive
 from ...distributions import Head
 from ...guides import AllLayers
 from ...likelihoods import Likelihood
 from ...priors import Prior, WeightPrior
-from ...priors.base import check_positive
 from ...runtime.modes import evaluating
 from .. import sites
 from ..bnn import BNN

@@ -53,16 +53,16 @@ class SampledNetwork(LastLayerNetwork):
     def draws(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The draws of θ (size,) and Ψ (Q, H + 1) that predictions average over."""
 
-    def predict(self, x: Data, *, batch_size: int | None = None, samples: int | None = None) -> Any:  # type: ignore[override]
+    def predict(self, x: Data, *, batch_size: int | None = None, samples: int | None = None) -> Prediction:  # type: ignore[override]
         """The predictive distribution for x, from one backbone pass for each draw; see `Predictor.predict`.
 
         :param samples: use only this many of the draws.
         """
-        if samples is not None and not 1 <= samples <= self.num_draws:
-            raise ValueError(f"samples must be from 1 to this model's {self.num_draws} draws, got {samples}.")
         return self._predict(x, partial(self.raw_prediction, samples=samples), batch_size)
 
-    def raw_prediction(self, x: Inputs, samples: int | None = None) -> Prediction:
+    def raw_prediction(self, x: Inputs, channel_stats: bool = False, samples: int | None = None) -> Prediction:  # type: ignore[override]
+        if samples is not None and not 1 <= samples <= self.num_draws:
+            raise ValueError(f"samples must be from 1 to this model's {self.num_draws} draws, got {samples}.")
         x = self.as_inputs(x)
         members = []
         for theta, psi in islice(self.draws(), samples):
@@ -95,7 +95,7 @@ class SampledNetwork(LastLayerNetwork):
         scale: Tensor | float = 1.0
         if is_fitted:
             with torch.no_grad():  # the discriminant was fitted to the draws' average features
-                average = self.raw_prediction(x).features if self.calibration.has_evidence else h[0]
-            f, scale = f + self.calibration.evidence(average, None), self.calibration.factors()[0]
+                average = self.raw_prediction(x).features if self.calibration.has_discriminant else h[0]
+            f, scale = f + self.calibration.shift(average, None), self.calibration.factors()[0]
         pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
         return sites.observe(self.prefix, self.likelihood, f, y, inputs.count(x), scale)

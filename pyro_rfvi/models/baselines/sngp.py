@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from ...data import inputs
 from ...data.batches import Data
 from ...data.inputs import Inputs
+from ...data.limits import check_positive
 from ...distributions import Head, with_bias
 from ...guides import Laplace
 from ...likelihoods import Categorical, Gaussian, Likelihood
 from ...predictions import Prediction
 from ...predictions.classes import ClassPrediction, LabelPrediction
-from ...priors.base import check_positive
 from ..bnn import BNN
 from .spectral import bound_spectral_norms
 
@@ -142,11 +142,13 @@ class SNGP(BNN):
     def _mean_field(self) -> type[_Classes | _Labels]:
         return _Classes if isinstance(self.likelihood, Categorical) else _Labels
 
-    def _through(self, head: Head, x: Inputs) -> Prediction:
-        p = super()._through(head, x)
+    def _through(self, head: Head, x: Inputs, channel_stats: bool) -> Prediction:
+        p = super()._through(head, x, channel_stats)
         if not self.likelihood.is_discrete:
             return p
-        return self._mean_field(loc=p.loc, variance=p.variance, features=p.features, profile=p.profile, flat=p.flat)
+        return self._mean_field(
+            loc=p.loc, variance=p.variance, features=p.features, channel_stats=p.channel_stats, flat=p.flat
+        )
 
     def _set_factor(self, factor: float) -> None:
         """Put the factor into q(Ψ), so that draws of Ψ agree with `predict`. Outputs that give noise stay points."""

@@ -77,7 +77,7 @@ class Checkpoint:
         if run.part is not None:
             if distributed.world_size() > 1:  # each process has its own random numbers and statistics until the end
                 return
-            run.part.note_random(run.bnn.posterior.loc.device)
+            run.part.note_random(run.bnn.device)
         self.is_at_rest = True
         is_due = run.part is None or now - self._last >= SECONDS_WITHIN_EPOCH
         is_affordable = self._spent <= FREE_SECONDS + WRITING_SHARE * (now - self._began)

@@ -37,4 +37,4 @@ def _priors(run: "Trainer") -> list[Prior]:
     return on_the_trajectory(run) + on_corruptions(run)
 
 
-AUTO = Recipe("auto", _priors, switch=0.6, snapshots=5, on_features=True, evidence=True, early_stopping=True)
+AUTO = Recipe("auto", _priors, switch=0.6, snapshots=5, on_features=True, discriminant=True, early_stopping=True)

@@ -20,7 +20,7 @@ class Recipe:
     :param snapshots: how many the trajectory takes, each 2% of the run apart, up to the switch.
     :param weight_decay: whether the optimiser's weight decay is on by default.
     :param on_features: whether a frozen backbone's priors ignore the inputs, so that its features can be cached.
-    :param evidence: whether calibration may add a linear discriminant to a classifier's logits.
+    :param discriminant: whether calibration may add a linear discriminant to a classifier's logits.
     :param early_stopping: whether the run returns the state that was best on the validation data, and, without
         `epochs=`, goes on for as long as those gain.
     """
@@ -33,7 +33,7 @@ class Recipe:
     weight_noise: float = 0.0
     weight_decay: bool = True
     on_features: bool = False
-    evidence: bool = False
+    discriminant: bool = False
     early_stopping: bool = False
 
     def __post_init__(self) -> None:

@@ -66,7 +66,7 @@ class Together(Trainer):
             self.stopping.restore_best(self.bnn)
             self.bnn.release()
             for run in self.runs if self.keeps_best else ():
-                run.whole.recipe["best_epoch"] = self.stopping.best_epoch
+                run.whole.add_to_recipe({"best_epoch": self.stopping.best_epoch})
         return self
 
     def _begin_priors(self) -> None:
