@@ -95,7 +95,7 @@ def sngp(
     if prepare_options.get("lr") is None:  # the last layer is new, however well the network's own one fitted
         settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
     _inherit(model, bnn)
-    Trainer(model, run.recipe, settings, run.splits, run.seed, run.augment).run(progress=progress).finish(False)
+    Trainer(model, run.recipe, settings, run.splits, run.info).run(progress=progress).finish(False)
     model.fit_precision(run.splits.train.data).tune_factor(run.splits.validation.data)
     return _finish(model, run, calibrate)
 
@@ -114,7 +114,7 @@ def weight_space_vi(
         model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data)
     model.to(bnn.device).posterior.loc = bnn.posterior.loc
     _inherit(model, bnn)
-    run = Trainer(model, run.recipe, run.settings, run.splits, run.seed, run.augment)
+    run = Trainer(model, run.recipe, run.settings, run.splits, run.info)
     _move_at_the_weights_rate(run, model.all_layers.raw_scale)
     draws, model.num_draws = model.num_draws, 3  # or each epoch's validation would cost more than its training
     run.run(progress=progress).finish(calibrate=False)

@@ -25,6 +25,8 @@ class Adversarial(Context):
     :param trajectory: the source of the means. A `TrajectoryPrior` lends its own.
     """
 
+    recordable = stackable = True
+
     def __init__(self, radius: float | tuple[float, float] = 0.1, trajectory: Trajectory | None = None) -> None:
         super().__init__()
         ends = radius if isinstance(radius, tuple | list) else (radius, radius)

@@ -16,6 +16,7 @@ class Box(InputContext):
         the batch's range, widened by `margin` times its width on each side.
     """
 
+    recordable = True
     low: Tensor | None
     high: Tensor | None
 

@@ -11,6 +11,8 @@ class Noise(Context):
     z is detached, so a prior here trains the last layer only.
     """
 
+    recordable = stackable = True
+
     def __init__(self, radius: float = 0.1) -> None:
         super().__init__()
         if not 0 <= radius < math.inf:

@@ -11,6 +11,8 @@ class Redrawn(Box):
     the batch, such as one-hot ones, are redrawn only if there are no others.
     """
 
+    recordable = stackable = True
+
     def _uniform(self, x: Tensor) -> Tensor:
         anywhere = super()._uniform(x)
         has_between = ((x > x.amin(0)) & (x < x.amax(0))).any(0)

@@ -14,6 +14,8 @@ class Correlated(MeanField):
     Gaussian. L starts at the identity, where the posterior is `MeanField`.
     """
 
+    recordable = True
+
     def __init__(self, num_outputs: int, num_features: int) -> None:
         super().__init__(num_outputs, num_features)
         self.raw_mixing = nn.Parameter(torch.zeros(num_features + 1, num_features + 1))

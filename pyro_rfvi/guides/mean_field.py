@@ -11,6 +11,8 @@ class MeanField(Point):
     The standard deviations start between 0.0025 and 0.0067. Keep weight decay off `raw_scale`.
     """
 
+    recordable = stackable = True
+
     def __init__(self, num_outputs: int, num_features: int) -> None:
         super().__init__(num_outputs, num_features)
         self.raw_scale = nn.Parameter(torch.empty_like(self.loc).uniform_(-6, -5))

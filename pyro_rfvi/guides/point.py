@@ -11,6 +11,8 @@ class Point(nn.Module):
     gives the current `Head`.
     """
 
+    recordable = stackable = True
+
     def __init__(self, num_outputs: int, num_features: int) -> None:
         super().__init__()
         bound = num_features**-0.5  # as nn.Linear

@@ -11,15 +11,16 @@ from pyro.poutine.runtime import _inspect
 from pyro.util import warn_if_nan
 from torch import Tensor, nn
 
-from ..contexts import Adversarial, Batch, Box, Noise
 from ..data import inputs
 from ..models import BNN
 from ..models.parameters import register_parameters
+from ..runtime.parts import declares
+from ..runtime.private import BatchNorm, has_hooks
 
-_TENSOR_CONTEXTS = (Adversarial, Batch, Box, Noise)
 _SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, Tensor, *np.sctypeDict.values()))
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
-_STOCK = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten", "conv", "pooling")
+_KINDS = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten", "conv", "pooling")
+_STOCK = {getattr(nn, name, None) for kind in _KINDS for name in getattr(nn.modules, kind).__all__}
 
 
 class RecordedELBO(TraceMeanField_ELBO):
@@ -67,7 +68,7 @@ class RecordedELBO(TraceMeanField_ELBO):
         from torch.fx.experimental.proxy_tensor import make_fx
 
         for prior in self.bnn.priors:
-            if not isinstance(prior.context, _TENSOR_CONTEXTS):
+            if not getattr(prior.context, "recordable", False):
                 raise ValueError(f"{type(prior.context).__name__} cannot be recorded: use TraceMeanField_ELBO.")
         parameters: list[Tensor] = [parameter for parameter in self.bnn.parameters() if parameter.requires_grad]
         results: list[Any] = []
@@ -122,14 +123,11 @@ def _state_of(modules: list[Any]) -> list[Any]:
 
 
 def is_safe_to_record(bnn: BNN) -> bool:
-    """Whether every part is torch's or ours and has no hooks, so that no unknown Python code would be skipped."""
-    parts = [part for root in (bnn, *bnn.priors) for part in root.modules()]
-    return all(isinstance(prior.context, _TENSOR_CONTEXTS) for prior in bnn.priors) and all(map(_is_stock, parts))
+    """Whether every part is a stock layer or declares itself `recordable`, so that no unknown code would be skipped."""
+    unused = {*bnn.calibration.modules(), bnn.channel_stats}
+    return all(_is_recordable(part) for root in (bnn, *bnn.priors) for part in root.modules() if part not in unused)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    counts_batches = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None
-    source = type(module).__module__
-    is_known = source.startswith("pyro_rfvi.") or source.removeprefix("torch.nn.modules.") in _STOCK
-    return is_known and not has_hooks and not counts_batches
+def _is_recordable(part: nn.Module) -> bool:
+    counts_batches = isinstance(part, BatchNorm) and part.momentum is None
+    return (type(part) in _STOCK or declares(part, "recordable")) and not has_hooks(part) and not counts_batches

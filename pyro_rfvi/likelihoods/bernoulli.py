@@ -12,6 +12,7 @@ from .grouping import Grouping
 class Bernoulli(Likelihood):
     """y_d ~ Bernoulli(sigmoid(f_d)), for `num_labels` independent labels that are each 0 or 1."""
 
+    recordable = stackable = True
     is_discrete = True
 
     def __init__(self, num_labels: int = 1) -> None:

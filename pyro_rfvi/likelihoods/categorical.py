@@ -17,6 +17,7 @@ class Categorical(Likelihood):
         probabilities, and calibration restores the true rates.
     """
 
+    recordable = stackable = True
     is_discrete = True
     class_weight: Tensor | None
 

@@ -26,6 +26,7 @@ class Gaussian(Likelihood):
         it, since it would stop the gradient.
     """
 
+    recordable = stackable = True
     df = math.inf
     shift: Tensor
     unit: Tensor
@@ -125,6 +126,8 @@ class StudentT(Gaussian):
 
     :param df: the degrees of freedom; above 2, so that predictions have a standard deviation.
     """
+
+    recordable = stackable = True
 
     def __init__(
         self,

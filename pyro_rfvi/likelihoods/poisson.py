@@ -9,6 +9,8 @@ from .base import Likelihood
 class Poisson(Likelihood):
     """y_d ~ Poisson(exp(f_d)), for `num_outputs` counts. It has no noise level for calibration to scale."""
 
+    recordable = stackable = True
+
     def __init__(self, num_outputs: int = 1) -> None:
         super().__init__(num_outputs, num_outputs, num_outputs)
 

@@ -80,6 +80,7 @@ class BNN(LastLayerNetwork, PyroModule):
     (Q, H + 1), `f` and `y`, and each draw is a whole function. Calibration applies to `guide`'s draws alone.
     """
 
+    recordable = True
     has_outside_likelihood: Tensor
 
     def __init__(

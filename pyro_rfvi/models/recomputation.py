@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..runtime.private import BatchNorm
 from .batch_norm import TrainingRowsOnly
 
 
@@ -24,7 +24,7 @@ def recomputable(
     Autograd takes the latest operations first. So this pass's turn begins at the gradient of its result, and ends
     at that of a marker made just before it, whatever other passes the same graph holds.
     """
-    norms = [layer for layer in backbone.modules() if isinstance(layer, _BatchNorm)] if rows_only else []
+    norms = [layer for layer in backbone.modules() if isinstance(layer, BatchNorm)] if rows_only else []
     swaps = _swaps(backbone, weights) if weights else []
     turn, marker = _Turn(norms, rows_only, swaps), None
     if norms or swaps:
@@ -47,7 +47,7 @@ class _Swap(NamedTuple):
 class _Turn:
     """One pass's conditions, put back for its part of a backward pass."""
 
-    def __init__(self, norms: list[_BatchNorm], rows_only: TrainingRowsOnly | None, swaps: list[_Swap]) -> None:
+    def __init__(self, norms: list[BatchNorm], rows_only: TrainingRowsOnly | None, swaps: list[_Swap]) -> None:
         self.norms, self.rows_only, self.swaps = norms, rows_only, swaps
         # Only autograd holds a stack, so a backward pass that raises drops it, and that unwinds its generators.
         self.stacks: weakref.WeakSet[ExitStack] = weakref.WeakSet()
@@ -105,7 +105,7 @@ def _swapped(swaps: list[_Swap]) -> Iterator[None]:
 
 
 @contextmanager
-def _around(layers: list[_BatchNorm], mode: Any) -> Iterator[None]:
+def _around(layers: list[BatchNorm], mode: Any) -> Iterator[None]:
     """Enter the mode whenever one of the layers runs. Autograd would drop one that a gradient's hook had entered."""
 
     def enter(*_: Any) -> None:

@@ -49,6 +49,8 @@ def cut_head(network: nn.Module, example_input: Inputs) -> tuple[nn.Module, nn.L
 class Backbone(nn.Module):
     """A network without its head, which returns the features (B, H) that the head would have received."""
 
+    recordable = True
+
     def __init__(self, network: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.network = network
@@ -77,6 +79,8 @@ class Backbone(nn.Module):
 
 class Tap(nn.Module):
     """Stands in for the head. An identity would not do: the code after it expects outputs, not features."""
+
+    recordable = True
 
     def __init__(self, out_features: int) -> None:
         super().__init__()

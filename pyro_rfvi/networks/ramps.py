@@ -16,6 +16,7 @@ class Ramps(FullPrecision):
     :param dropout: acts on the ramps alone, so that what is smooth is learned from the plain columns.
     """
 
+    recordable = stackable = True
     column: Tensor
     start: Tensor
     slope: Tensor

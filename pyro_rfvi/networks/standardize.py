@@ -15,6 +15,7 @@ class Standardize(FullPrecision):
     In a half-precision network it takes float32, in which inputs such as 2000 ± 1 or 1e6 survive, and rounds after.
     """
 
+    recordable = stackable = True
     shift: Tensor
     unit: Tensor
     rounded: Tensor | None

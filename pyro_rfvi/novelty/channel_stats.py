@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..runtime.fitted import Configured
 from ..runtime.modes import briefly_locked
+from ..runtime.private import is_compiled
 
 NUM_LAYERS = 4
 
@@ -28,10 +29,9 @@ class ChannelStats(Configured):
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()
         count = len(convolutions(backbone))
-        is_compiled = any("_orig_mod" in layer._modules or layer._compiled_call_impl for layer in backbone.modules())
         last = min(max(count // 2, NUM_LAYERS - 1), count - 1)
         spaced = {round(i * last / (NUM_LAYERS - 1)) for i in range(NUM_LAYERS)}
-        self.positions = [] if count < 2 or is_compiled else sorted(spaced)
+        self.positions = [] if count < 2 or any(map(is_compiled, backbone.modules())) else sorted(spaced)
         self.max_channels, self.min_side = 128, 14
 
     @contextmanager

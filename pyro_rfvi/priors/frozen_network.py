@@ -12,6 +12,7 @@ from ..distributions import Head, with_bias
 from ..guides import Point
 from ..networks import cut_head
 from ..runtime.precision import in_float64, moved_to
+from ..runtime.private import BatchNorm
 
 
 class Reference(nn.Module):
@@ -47,7 +48,7 @@ class Reference(nn.Module):
             self.network, linear = cut_head(self.network, x)
             self.weight = Head.of_linear(linear).loc
         for layer in self.network.modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if isinstance(layer, BatchNorm):
                 layer.training = self.batch_statistics and inputs.count(x) > 1
                 layer.track_running_stats = not layer.training
         h = with_bias(in_float64(inputs.call(self.network, inputs.move(x, self.weight))))

@@ -12,6 +12,8 @@ class IsotropicPrior(Prior):
     It is the T-FVI baseline of the R-FVI paper. Gradients reach the backbone through the mean only.
     """
 
+    recordable = True
+
     def __init__(
         self,
         context: Context | None = None,

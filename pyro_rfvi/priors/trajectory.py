@@ -37,6 +37,7 @@ class TrajectoryPrior(Prior):
     See `Prior` for `relative` and `subsets`; the paper's experiments use `subsets=(4, 32)`.
     """
 
+    recordable = stackable = True
     means: Tensor
     weight_mean: Tensor
     weight_variance: Tensor

@@ -16,6 +16,8 @@ class WeightPrior(Prior):
     :param kl_weight: "elbo" is the true ELBO, and a number λ gives N · [mean NLL + λ · KL].
     """
 
+    recordable = True
+
     def __init__(self, std: float = 1.0, kl_weight: KLWeight = "elbo") -> None:
         check_positive(std=std)
         super().__init__(kl_weight=kl_weight)

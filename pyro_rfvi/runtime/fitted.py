@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .parts import public_attributes
 from .precision import FullPrecision
 
 
@@ -33,14 +34,11 @@ class Configured(Fitted):
 
     def settings(self) -> dict[str, Any]:
         """Its public numbers, strings and lists."""
-        return {name: value for name, value in self._public().items() if _is_plain(value)}
+        return {name: value for name, value in public_attributes(self).items() if _is_plain(value)}
 
     def unsaved(self) -> list[str]:
         """The names of its other public attributes that are neither tensors nor modules."""
-        return [name for name, value in self._public().items() if not _is_plain(value)]
-
-    def _public(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and name != "training"}
+        return [name for name, value in public_attributes(self).items() if not _is_plain(value)]
 
     def get_extra_state(self) -> Tensor:
         return encode(self.settings())

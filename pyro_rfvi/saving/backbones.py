@@ -7,6 +7,7 @@ from torch import nn
 
 from ..networks.cut import Backbone, Tap
 from ..networks.standardize import Standardize
+from ..runtime.private import has_hooks
 from . import layers
 
 _INCIDENTAL = ("training", "feature_info", "_flat_weights", "_flat_weight_refs")
@@ -123,7 +124,7 @@ def _settings(backbone: nn.Module) -> list[Any]:
                 for key, value in vars(layer).items()
                 if isinstance(value, int | float | str | tuple | list) and key not in _INCIDENTAL
             },
-            [*layer._forward_pre_hooks, *layer._forward_hooks, "forward" in vars(layer)],
+            has_hooks(layer),
         )
         for name, layer in backbone.named_modules(remove_duplicate=False)
     ]

@@ -1,6 +1,7 @@
 """From a network and data to a calibrated ensemble, in one call."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,10 @@ def fit_ensemble(
         if not folds:
             return prepare_checked(network, train, calibrate, seed=seed, member=member, **options)
         whole = prepare(network, train, validation=0, seed=seed, member=member, **options)
-        if calibrate and whole.whole.recipe["head_fits"]:
+        if calibrate and whole.info.head_fits:
             raise ValueError(SEEN)
-        run = on_fold(whole, member, members, seed)
-        run.will_calibrate = calibrate
-        return run
+        whole.info = replace(whole.info, calibrate=calibrate)
+        return on_fold(whole, member, members, seed)
 
     run = prepared(0)
     runs: Iterable[Trainer] = chain([run], map(prepared, range(1, members)))  # one by one: each may copy the data
@@ -77,7 +77,7 @@ def fit_ensemble(
     ensemble = Ensemble(models)
     with seeded(seed, ensemble.device):  # a Dataset may draw random numbers
         if calibrate and folds:
-            calibrate_on_folds(ensemble, splits)
+            calibrate_on_folds(ensemble, splits, run.info.ordered)
         elif calibrate:
             run.splits.calibrate(ensemble)
     return ensemble.eval()

@@ -1,5 +1,6 @@
 """From a network and data to a calibrated model, in one call."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -43,7 +44,7 @@ def fit(
 def prepare_checked(network: nn.Module | str, train: Data, calibrate: bool, **options: Any) -> Trainer:
     """`prepare`, for a run that is to be calibrated afterwards if `calibrate` is set."""
     run = prepare(network, train, **options)
-    run.will_calibrate = calibrate
+    run.info = replace(run.info, calibrate=calibrate)
     if calibrate:
         run.splits.check_held_out()  # before training, so that no work is lost
     return run

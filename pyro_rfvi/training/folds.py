@@ -28,7 +28,7 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
     count = max(MIN_FOLDS, members, len(data) * members // MAX_VALIDATION)
     if len(data) < 2 * count:
         raise ValueError(f"{count} folds need at least {2 * count} rows, got {len(data)}: use fewer members.")
-    if bnn.recipe["ordered"]:
+    if run.info.ordered:
         splits = Splits.of(data, min(1 / MIN_FOLDS, MAX_VALIDATION / len(data)), bnn.likelihood, seed, ordered=True)
     else:
         generator = torch.Generator().manual_seed(seed)
@@ -37,7 +37,7 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
         kept, held = fold(bnn.likelihood.strata(data.targets), blocks, member, count, generator)
         splits = replace(Splits.of(data.subset(kept), 0, bnn.likelihood, seed), validation=data.subset(held))
     bnn.num_data = len(splits.train)
-    return Trainer(bnn, run.recipe, run.settings, splits, run.seed, run.augment)
+    return Trainer(bnn, run.recipe, run.settings, splits, run.info)
 
 
 def fold(strata: Tensor, blocks: Tensor, number: int, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -76,9 +76,9 @@ def _deal(sizes: Tensor, count: int) -> Tensor:
     return torch.tensor(folds, device="cpu")
 
 
-def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits]) -> None:
+def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits], ordered: bool) -> None:
     """Calibrate on the rows that the members held out, and note their NLL in the recipe."""
-    if ensemble.recipe["ordered"]:
+    if ordered:
         splits = splits[:1]
         raw, y = ensemble.read(splits[0].check_held_out().shard)
     else:

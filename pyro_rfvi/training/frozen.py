@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 
 from ..data import repeats
 from ..data.examples import Examples, Tensors
@@ -13,21 +11,22 @@ from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
 from ..runtime import distributed
 from ..runtime.modes import seeded
+from ..runtime.private import DropoutNd, NormBase
 from .splits import Splits
 
 
-def is_frozen(bnn: BNN) -> bool:
+def is_frozen(bnn: BNN, was_asked: bool) -> bool:
     """Whether training leaves the backbone alone. One without weights may still have dropout or statistics."""
     weights = list(bnn.backbone.parameters())
-    if weights or bnn.recipe.get("freeze_backbone"):
+    if weights or was_asked:
         return not any(weight.requires_grad for weight in weights)
-    return not any(isinstance(layer, _NormBase | _DropoutNd) for layer in bnn.backbone.modules())
+    return not any(isinstance(layer, NormBase | DropoutNd) for layer in bnn.backbone.modules())
 
 
 def hold_frozen_statistics(network: nn.Module) -> None:
     """Put each BatchNorm layer whose weights are frozen in eval mode, so that all of it stays as it is."""
     for layer in network.modules():
-        if isinstance(layer, _NormBase) and layer.affine and not any(p.requires_grad for p in layer.parameters()):
+        if isinstance(layer, NormBase) and layer.affine and not any(p.requires_grad for p in layer.parameters()):
             layer.eval()
 
 

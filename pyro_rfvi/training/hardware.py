@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from ..data.inputs import Inputs
 from ..data.targets import needs_float64, units_of
 from ..models import BNN
 from ..runtime import distributed
 from ..runtime.precision import has_float64
+from ..runtime.private import ConvNd
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -109,7 +109,7 @@ def _breaks_bfloat16(bnn: BNN, x: Inputs) -> bool:
 
     with ExitStack() as hooks:
         for layer in bnn.backbone.modules():
-            if isinstance(layer, _ConvNd) and any(weight.requires_grad for weight in layer.parameters()):
+            if isinstance(layer, ConvNd) and any(weight.requires_grad for weight in layer.parameters()):
                 hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         bnn.features(x)
     return any(too_small)

@@ -23,6 +23,7 @@ from ..novelty.base import Score, checked_score
 from ..runtime import distributed
 from ..runtime.modes import exclusive, seeded
 from . import hardware, warm_start
+from .info import FitInfo
 from .likelihood import choose_likelihood, outputs_needed
 from .rates import default_rates
 from .recipes import Recipe, resolve
@@ -166,7 +167,17 @@ def prepare(
         settings = Settings(
             epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping, open_ended
         )
-        return Trainer(bnn, recipe, settings, splits, run_seed, augment)
+        info = FitInfo(
+            seed=run_seed,
+            member=member,
+            ordered=bool(ordered),
+            freeze_backbone=freeze_backbone,
+            pretrained=known.pretrained,
+            is_new=known.is_new,
+            head_fits=known.fits,
+            augment=augment,
+        )
+        return Trainer(bnn, recipe, settings, splits, info)
 
 
 def choose_seed(seed: int | None) -> int:

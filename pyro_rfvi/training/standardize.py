@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from ..data import inputs
 from ..data.examples import Examples
@@ -16,6 +14,7 @@ from ..networks.cut import Tap
 from ..networks.standardize import Standardize
 from ..runtime.modes import evaluating
 from ..runtime.precision import in_float64
+from ..runtime.private import ConvNd, NormBase
 
 LARGE = 8.0
 """A column with a larger standard deviation is standardised."""
@@ -24,8 +23,8 @@ FAINT = 0.2
 HUGE = 30.0
 """Values of this root mean square are refused where they cannot be standardised."""
 
-_SENSITIVE = (nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, Tap)
-_INDIFFERENT = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.Embedding, nn.EmbeddingBag)
+_SENSITIVE = (nn.Linear, ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, Tap)
+_INDIFFERENT = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.Embedding, nn.EmbeddingBag)
 
 
 @torch.no_grad()
@@ -40,11 +39,11 @@ def standardize_inputs(bnn: BNN, x: Inputs, sample: Examples) -> None:
     is_fixed = not all(weight.requires_grad for weight in layer.parameters())
     if is_fixed or not (isinstance(layer, _SENSITIVE) and isinstance(arrived, Tensor)):
         return
-    columns = arrived.movedim(1, -1) if isinstance(layer, _ConvNd) else arrived
+    columns = arrived.movedim(1, -1) if isinstance(layer, ConvNd) else arrived
     if not (isinstance(x, Tensor) and isinstance(few, Tensor) and _is_rearranged(few, arrived)):
         _check_size(columns)
         return
-    shape = _shape_of_columns(x, columns.shape[-1], channels_first=isinstance(layer, _ConvNd))
+    shape = _shape_of_columns(x, columns.shape[-1], channels_first=isinstance(layer, ConvNd))
     if x.ndim == 2:
         x = inputs.collect(bnn.batches(sample.data).unlabelled())
     assert isinstance(x, Tensor)

@@ -15,7 +15,6 @@ from ..infer import FusedOptim, RecordedELBO
 from ..infer.recorded_elbo import is_safe_to_record
 from ..models import BNN
 from ..runtime import distributed
-from .stacked.model import StackedBNN
 
 MIN_RECORDED_STEPS = 500
 """Below this, recording the ELBO costs more time than it saves."""
@@ -66,6 +65,6 @@ class Stepper:
 
 def _is_small(bnn: BNN) -> bool:
     """Whether Python's share of a step is worth saving. Recording is automatic only on the CPU, where it is tested."""
-    is_plain = type(bnn) in (BNN, StackedBNN) and bnn.compiler is None and bnn.posterior.loc.is_cpu
+    is_plain = bnn.compiler is None and bnn.posterior.loc.is_cpu
     trained = [parameter for parameter in bnn.parameters() if parameter.requires_grad]
     return is_plain and sum(p.numel() for p in trained) < 500_000

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 
 from ..models import BNN
+from ..runtime.private import NormBase
 
 STRETCH = 4
 """How many times the usual epochs an open-ended run may take."""
@@ -47,7 +47,7 @@ class EarlyStopping:
         """Find the tensors that training changes. Those that were frozen until now join as they are."""
         self._live = {name: w for name, w in bnn.named_parameters() if w.requires_grad or name in self.average}
         for prefix, layer in bnn.backbone.named_modules(prefix="backbone"):
-            if isinstance(layer, _NormBase):
+            if isinstance(layer, NormBase):
                 self._live |= {name: b for name, b in layer.named_buffers(prefix) if b.is_floating_point()}
         for name, tensor in self._live.items():
             if name not in self.average and self.best:

@@ -27,6 +27,7 @@ from .checkpoint.file import Checkpoint
 from .checkpoint.progress import PartOfEpoch
 from .divergence import LossWatch, diverged, has_finite_weights
 from .held_out import HeldOutOutputs
+from .info import FitInfo
 from .linear_probe import probes
 from .recipes import Recipe, resolve
 from .selection import Selection
@@ -41,8 +42,6 @@ Callback = Callable[[BNN, dict[str, float]], Any]
 class Trainer:
     """One run, which can be paused after any epoch and branched. `prepare` builds it from `fit`'s arguments.
 
-    :param augment: changes each training batch's inputs, on the device.
-
     Example::
 
         run = prepare(network, train, method="rfvi", epochs=20).run(until=16)
@@ -53,24 +52,14 @@ class Trainer:
     runs: Sequence["Trainer"] = ()
     """The runs that this one steps together, if any."""
 
-    will_calibrate = True
-    """Whether the model is to get a temperature, and so whether early stopping compares its states under one."""
-
-    def __init__(
-        self,
-        bnn: BNN,
-        recipe: Recipe,
-        settings: Settings,
-        splits: Splits,
-        seed: int,
-        augment: Callable[[Any], Inputs] | None = None,
-    ) -> None:
-        self.recipe, self.settings, self.seed, self.augment = recipe, settings, seed, augment
-        self.frozen = frozen.is_frozen(bnn)
+    def __init__(self, bnn: BNN, recipe: Recipe, settings: Settings, splits: Splits, info: FitInfo) -> None:
+        self.recipe, self.settings, self.info = recipe, settings, info
+        self.seed, self.augment = info.seed, info.augment
+        self.frozen = frozen.is_frozen(bnn, info.freeze_backbone)
         # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
         self.whole, self.splits = bnn, splits
         self.data: Splits
-        if self.frozen and recipe.on_features and augment is None and not isinstance(splits.train, Stream):
+        if self.frozen and recipe.on_features and info.augment is None and not isinstance(splits.train, Stream):
             self.bnn, self.data = frozen.last_layer_of(bnn), frozen.CachedSplits.through(bnn, splits)
         else:
             self.bnn, self.data = bnn, splits.map(lambda examples: examples.to(bnn.posterior.loc))
@@ -187,7 +176,9 @@ class Trainer:
 
     def _begin_epoch(self) -> None:
         """Set the modes, and take in what a callback has changed."""
-        if self.bnn is not self.whole and (not frozen.is_frozen(self.whole) or self.whole.priors != self.bnn.priors):
+        if self.bnn is not self.whole and (
+            not frozen.is_frozen(self.whole, True) or self.whole.priors != self.bnn.priors
+        ):
             raise ValueError(
                 "This run is on a frozen backbone's cached features, so its backbone and priors cannot change: "
                 "leave part of the backbone trainable, or pass the priors in a Recipe."
@@ -260,16 +251,16 @@ class Trainer:
         held_out = self.data.validation
         if held_out is None or not self.keeps_best:
             return None
-        return Selection(self.bnn, self.stopping, partial(self._outputs, held_out), len(held_out), self.will_calibrate)
+        return Selection(self.bnn, self.stopping, partial(self._outputs, held_out), len(held_out), self.info.calibrate)
 
     def _offer_untrained(self, selection: Selection) -> None:
         """Epoch 0's states: a network that fits already, or else linear probes of cached features.
 
         An ensemble's later members get no probes, which would make them all alike.
         """
-        if self.whole.recipe.get("head_fits"):
+        if self.info.head_fits:
             selection.offer(0)
-        elif self.bnn is not self.whole and not self.whole.recipe.get("member"):
+        elif self.bnn is not self.whole and not self.info.member:
             selection.offer_path(probes(self.bnn, self.data.train))
 
     def _set_at_rest(self, value: bool) -> None:

@@ -6,9 +6,10 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-DRAWN_LAYERS = (nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+from ..runtime.private import ConvNd
+
+DRAWN_LAYERS = (nn.Linear, ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 SIGMAS, CHANCE = 5.0, 1e-6
 """How far a statistic of a true draw may be off, in standard errors and as a probability."""

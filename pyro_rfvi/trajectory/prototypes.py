@@ -23,6 +23,7 @@ class Prototypes(nn.Module):
     :param are_classes: whether the groups are classes, rather than bins of a regression's targets.
     """
 
+    recordable = True
     means: Tensor
     origin: Tensor
     slopes: Tensor

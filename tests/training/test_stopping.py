@@ -108,8 +108,8 @@ def test_the_held_out_data_set_the_length_of_the_run(short_runs):
 def test_named_methods_and_runs_with_nothing_held_out_keep_their_schedule(options):
     run = prepare(networks.mlp(20, 3), noisy(200), seed=0, **options)
     assert run.max_epochs == run.settings.epochs
-    last = copy.deepcopy(run.run(until=10).bnn.state_dict())
-    torch.testing.assert_close(run.finish(calibrate=False).state_dict(), last, rtol=0, atol=0)
+    last = copy.deepcopy(list(run.run(until=10).bnn.parameters()))
+    torch.testing.assert_close(list(run.finish(calibrate=False).parameters()), last, rtol=0, atol=0)
 
 
 def test_diabetes_is_fitted_about_as_well_as_by_a_line():

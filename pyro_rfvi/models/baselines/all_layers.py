@@ -6,7 +6,6 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from ...data.limits import check_positive
 from ...distributions import Head
@@ -14,11 +13,12 @@ from ...guides import AllLayers
 from ...likelihoods import Likelihood
 from ...priors import Prior, WeightPrior
 from ...runtime.modes import evaluating
+from ...runtime.private import NormBase
 from .. import sites
 from ..bnn import BNN
 from .sampled import SampledNetwork, flatten, unflatten
 
-_NORMALISATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_NORMALISATIONS = (NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 class AllLayersBNN(SampledNetwork, BNN):

@@ -5,12 +5,12 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...data import inputs
 from ...data.inputs import Inputs
 from ...guides import SWAG, Point
 from ...likelihoods import Likelihood
+from ...runtime.private import BatchNorm
 from .. import sites
 from .sampled import SampledNetwork, flatten
 
@@ -38,7 +38,7 @@ class SWAGNetwork(SampledNetwork):
         self.norm_names = [
             name
             for name, layer in backbone.named_modules()
-            if isinstance(layer, _BatchNorm) and layer.track_running_stats and self.weight_names
+            if isinstance(layer, BatchNorm) and layer.track_running_stats and self.weight_names
         ]
         self.gaussian = SWAG(len(self._iterate()), rank).to(loc)
         self.register_buffer("thetas", flatten(self.random_tensors().values(), loc).detach().repeat(draws, 1))

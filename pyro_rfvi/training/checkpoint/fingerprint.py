@@ -15,6 +15,7 @@ from ...data.batches import Batches
 from ...data.examples import Examples, Stream
 from ...runtime import distributed
 from ...runtime.modes import seeded
+from ...runtime.parts import public_attributes
 from ...saving import state
 from ...saving.container import to_json
 
@@ -32,7 +33,7 @@ def of_run(run: "Trainer") -> dict[str, Any]:
         "method": [recipe.name, recipe.switch, recipe.snapshots, recipe.weight_noise],
         **{name: value for name, value in asdict(run.settings).items() if name != "open_ended"},
         "early stopping": f"within {run.max_epochs} epochs" if run.keeps_best else None,
-        "calibrate": run.will_calibrate if run.keeps_best else None,
+        "calibrate": run.info.calibrate if run.keeps_best else None,
         "processes": distributed.world_size(),
         "augment": getattr(run.augment, "__name__", type(run.augment).__name__) if run.augment else None,
         "data": _digest([], [data, bnn.class_names]),
@@ -41,9 +42,7 @@ def of_run(run: "Trainer") -> dict[str, Any]:
         "network": _digest([], [_structure(bnn.backbone), _structure(bnn.posterior)]),
         # Features that were computed once are not in the checkpoint, and nor is the backbone that gave them.
         "frozen weights": None if run.bnn is bnn else _digest(state.collect(bnn.backbone)[0].values()),
-        "pretrained weights": [
-            _digest([w]) for w in bnn.backbone.parameters() if bnn.recipe.get("pretrained") and w.ndim > 1
-        ],
+        "pretrained weights": [_digest([w]) for w in bnn.backbone.parameters() if run.info.pretrained and w.ndim > 1],
     }
     return json.loads(to_json(fingerprint))
 
@@ -84,8 +83,8 @@ def _structure(module: nn.Module, shapes: bool = True) -> list[Any]:
             type(part).__name__,
             {
                 name: f"{value:.3g}" if isinstance(value, float) else re.sub("0x[0-9a-f]+", "", str(value))
-                for name, value in vars(part).items()
-                if isinstance(value, int | float | str | tuple) and name[0] != "_" and name != "training"
+                for name, value in public_attributes(part).items()
+                if isinstance(value, int | float | str | tuple)
             },
             [(w.shape, str(w.dtype), w.requires_grad) for w in part.parameters(recurse=False) if shapes],
         ]

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...contexts import Points
-from ...guides import MeanField, Point
 from ...likelihoods import Likelihood
 from ...models.bnn import BNN
 from ...networks.cut import Backbone, Tap
-from ...networks.ramps import Ramps
-from ...networks.standardize import Standardize
 from ...priors import Prior
+from ...runtime.parts import declares
+from ...runtime.private import has_hooks
 from ...trajectory import Prototypes
 
 Part = TypeVar("Part", bound=nn.Module)
@@ -31,6 +30,8 @@ class StackedBNN(BNN):
     The members' parameters become views of this model's, until `release`. Its sites lack a plate for the
     members, so it runs with Pyro's validation off.
     """
+
+    recordable = True
 
     def __init__(self, members: Sequence[BNN]) -> None:
         first = members[0]
@@ -48,13 +49,13 @@ class StackedBNN(BNN):
         layers = list(_layers(bnn))
         linears = [layer for layer in layers if type(layer) is nn.Linear]
         return (
-            type(bnn.posterior) in (Point, MeanField)
-            and type(bnn.likelihood).__module__.startswith("pyro_rfvi.")  # others may not broadcast over members
+            declares(bnn.posterior, "stackable")
+            and declares(bnn.likelihood, "stackable")
             and not (bnn.weight_noise or bnn.autocast or bnn.compiler)
-            and all(type(layer) in (nn.Linear, Ramps, Standardize, *_ELEMENTWISE) for layer in layers)
+            and all(type(layer) in (nn.Linear, *_ELEMENTWISE) or declares(layer, "stackable") for layer in layers)
             and len(set(linears)) == len(linears) > 0
             and all(parameter.requires_grad for parameter in bnn.parameters())
-            and not any(part._forward_hooks or part._forward_pre_hooks for part in bnn.modules())
+            and not any(map(has_hooks, bnn.modules()))
         )
 
     def follow_priors(self) -> None:
@@ -87,6 +88,8 @@ class StackedBNN(BNN):
 class _StackedLikelihood(nn.Module):
     """What training asks of a `Likelihood`, for targets (B, E, ...)."""
 
+    recordable = True
+
     def __init__(self, parts: Sequence[Likelihood]) -> None:
         super().__init__()
         self.parts, self.inner, self.num_functions = tuple(parts), stack(parts, buffers=False), parts[0].num_functions
@@ -105,6 +108,8 @@ class _StackedLikelihood(nn.Module):
 
 
 class _StackedLinear(nn.Module):
+    recordable = True
+
     def __init__(self, stacked: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = stacked.weight, stacked.bias

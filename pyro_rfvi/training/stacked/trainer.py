@@ -11,6 +11,7 @@ from ...data.examples import Examples, Tensors
 from ...models import BNN
 from ...runtime import distributed
 from ..held_out import HeldOutOutputs
+from ..info import FitInfo
 from ..recipes import Recipe
 from ..trainer import Callback, Trainer
 from .model import StackedBNN
@@ -29,8 +30,9 @@ class Together(Trainer):
         first, self.runs = runs[0], runs
         with first._seeded():
             stacked = StackedBNN([run.bnn for run in runs])
-        super().__init__(stacked, first.recipe, first.settings, first.data, first.seed)
-        self.will_calibrate = first.will_calibrate
+        super().__init__(
+            stacked, first.recipe, first.settings, first.data, FitInfo(seed=first.seed, calibrate=first.info.calibrate)
+        )
         train, validation = zip(*((run.data.train, run.data.validation) for run in runs), strict=True)
         self.data = replace(
             self.data, train=_SideBySide.of(train), validation=validation[0] and _SideBySide.of(validation)
@@ -44,7 +46,7 @@ class Together(Trainer):
             and run.augment is None
             and run.settings.clip_norm is None  # it would bound all the members' gradients together
             and distributed.world_size() == 1
-            and run.whole.recipe["is_new"]  # members that start alike need their own batches to differ
+            and run.info.is_new  # members that start alike need their own batches to differ
             and StackedBNN.accepts(run.whole)
             and isinstance(run.data.train, Tensors)
             and isinstance(run.data.validation, Tensors | None)

@@ -1,0 +1,19 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..data.inputs import Inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitInfo:
+    """What a run needs to know besides its recipe, its optimiser's settings and its data."""
+
+    seed: int
+    member: int = 0  # its number in an ensemble
+    calibrate: bool = True  # whether the model is to get a temperature, under which early stopping then compares
+    ordered: bool = False  # whether the rows are in order of time
+    freeze_backbone: bool = False
+    pretrained: bool = False  # whether to train the weights gently, which may be a guess
+    is_new: bool = False  # whether the network knows nothing, so that its weights and its inputs may be changed
+    head_fits: bool = False  # whether its own last layer predicts these data well already
+    augment: Callable[[Inputs], Inputs] | None = None  # changes each training batch's inputs, on the device
