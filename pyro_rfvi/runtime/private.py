@@ -5,7 +5,10 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
-BatchNorm, NormBase, ConvNd, DropoutNd = _BatchNorm, _NormBase, _ConvNd, _DropoutNd
+BatchNorm = _BatchNorm
+NormBase = _NormBase
+ConvNd = _ConvNd
+DropoutNd = _DropoutNd
 
 
 def has_hooks(layer: nn.Module) -> bool:
