@@ -1,6 +1,7 @@
 """The frozen network on which `LinearizedPrior` and `EmpiricalBayesPrior` rest."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -23,16 +24,17 @@ class Reference(nn.Module):
 
     weight: Tensor | None
 
-    def __init__(self, network: Any, batch_statistics: bool) -> None:
+    def __init__(self, network: nn.Module, batch_statistics: bool) -> None:
         super().__init__()
         if not isinstance(network, nn.Module):
             raise TypeError(f"The reference must be a BNN or a torch.nn.Module, got {type(network).__name__}.")
-        is_bnn = isinstance(getattr(network, "posterior", None), Point)
         source: Any = network
+        is_bnn = isinstance(getattr(source, "posterior", None), Point)
         self.network = copy.deepcopy(source.backbone if is_bnn else source).requires_grad_(False).eval()
         weight = source.posterior.loc[: source.likelihood.num_functions].detach().clone() if is_bnn else None
         self.register_buffer("weight", weight)
         self.batch_statistics = batch_statistics
+        self._cut: tuple[nn.Module, Tensor] | None = None  # outside the state_dict, whose keys a call must not change
 
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: with dropout, the prior would change at every step."""
@@ -44,12 +46,29 @@ class Reference(nn.Module):
 
         If the device has no float64, the outputs are float32 and the Gram matrix is on the CPU.
         """
-        if self.weight is None:  # only an input shows where a plain network's last layer is
-            self.network, linear = cut_head(self.network, x)
-            self.weight = Head.of_linear(linear).loc
-        for layer in self.network.modules():
+        backbone, weight = self._parts(x)
+        for layer in backbone.modules():
             if isinstance(layer, BatchNorm):
                 layer.training = self.batch_statistics and inputs.count(x) > 1
                 layer.track_running_stats = not layer.training
-        h = with_bias(in_float64(inputs.call(self.network, inputs.move(x, self.weight))))
-        return moved_to(h @ in_float64(self.weight).T, self.weight.device), h @ h.T
+        h = with_bias(in_float64(inputs.call(backbone, inputs.move(x, weight))))
+        return moved_to(h @ in_float64(weight).T, weight.device), h @ h.T
+
+    def _parts(self, x: Inputs) -> tuple[nn.Module, Tensor]:
+        """The backbone and Ψ. Only an input shows where a plain network's last layer is."""
+        if self.weight is not None:
+            return self.network, self.weight
+        if self._cut is None:
+            backbone, linear = cut_head(self.network, x)
+            shared = self.network.state_dict(prefix="network.")  # rather than a second copy of the weights
+            backbone.load_state_dict(shared, strict=False, assign=True)
+            self._cut = backbone, Head.of_linear(linear).loc
+        return self._cut
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._cut = None
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._cut = None
+        super()._load_from_state_dict(*args, **kwargs)

@@ -43,17 +43,18 @@ class LinearizedPrior(Prior):
 
     def distribution(self, points: Points) -> dist.MultivariateNormal:
         outputs, gram = self.reference(points.inputs)
-        self._check_outputs(points.num_outputs)
+        _check_outputs(outputs.shape[1], points.num_outputs)
         return joint_normal(outputs[:, : points.num_outputs].T, self.weight_variance * gram, self.jitter)
 
     def check(self, head: Head) -> None:
-        self._check_outputs(len(head.loc))
+        if self.reference.weight is not None:  # a plain network's outputs are unknown until it sees an input
+            _check_outputs(len(self.reference.weight), len(head.loc))
         super().check(head)
 
-    def _check_outputs(self, expected: int) -> None:
-        weight = self.reference.weight  # None until a plain network has seen an input
-        if weight is not None and len(weight) not in (expected, 2 * expected):  # a second half describes noise
-            raise ValueError(
-                f"The reference has {len(weight)} outputs, and the prior is over {expected}: "
-                "pass the BNN itself, before training."
-            )
+
+def _check_outputs(found: int, expected: int) -> None:
+    if found not in (expected, 2 * expected):  # a second half describes noise
+        raise ValueError(
+            f"The reference has {found} outputs, and the prior is over {expected}: "
+            "pass the BNN itself, before training."
+        )

@@ -2,10 +2,12 @@
 
 import copy
 import itertools
+import json
 import math
 import pickle
 import warnings
 
+import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
@@ -119,6 +121,42 @@ def test_prior(name, dtype):
     off, once, twice = map(loss_under, (0, 0.5, 1.0))
     assert once > off
     assert twice - off == pytest.approx(2 * (once - off), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", [*PRIORS, "plain reference"])
+def test_a_state_dict_turns_another_prior_into_this_one(name):
+    def build(seed, **options):
+        torch.manual_seed(seed)
+        trajectory = walk(small_bnn(), *blobs(12))
+        if name == "plain reference":
+            return priors.LinearizedPrior(nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)), **options)
+        return PRIORS[name](trajectory, **options)
+
+    points = Points(torch.randn(5, small_bnn().num_features), torch.randn(5, 4), 3)
+    source = build(0, kl_weight=np.float32(0.5), context=contexts.Box(size=3))
+    source.subsets = (2, 4)
+    p = source.distribution(points)
+    f = p.sample()
+    for has_run in (False, True):
+        target = build(1, kl_weight=0.1, context=contexts.Box(size=9))
+        if has_run:
+            target.distribution(points)
+        target.load_state_dict(source.state_dict())
+        assert (target.kl_weight, target.subsets, target.describe()) == (0.5, (2, 4), source.describe())
+        close(target.distribution(points).log_prob(f), p.log_prob(f))
+
+
+def test_a_prior_describes_itself_and_loads_a_state_without_settings():
+    prior = priors.IsotropicPrior(contexts.Noise(0.2), 0.1, std=3.0, subsets=(2, 4))
+    prior.load_state_dict({})
+    assert json.loads(json.dumps(prior.describe())) == {
+        "type": "IsotropicPrior",
+        "context": {"type": "Noise", "radius": 0.2},
+        "kl_weight": 0.1,
+        "relative": False,
+        "subsets": [2, 4],
+        "std": 3.0,
+    }
 
 
 class Unexpandable(dist.TorchDistribution):
