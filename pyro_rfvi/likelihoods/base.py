@@ -1,5 +1,6 @@
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Literal, Self, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -11,6 +12,8 @@ from ..data.targets import as_columns, check_finite
 from ..predictions import Prediction
 from .grouping import Grouping
 
+ClassWeight: TypeAlias = Literal["balanced"] | Sequence[float] | Tensor
+
 
 class Likelihood(nn.Module, ABC):
     """p(y | f), for targets of `width` columns. With one column, y may be shaped (N,) or (N, 1).
@@ -21,6 +24,8 @@ class Likelihood(nn.Module, ABC):
 
     is_discrete = False
     """Whether the targets are classes or labels, rather than amounts."""
+    is_multiclass = False
+    """Whether each target is one of several classes, which the outputs' softmax chooses among."""
 
     def __init__(self, width: int, num_functions: int, num_outputs: int) -> None:
         super().__init__()
@@ -56,6 +61,39 @@ class Likelihood(nn.Module, ABC):
     def check(self, y: Tensor) -> None:
         """Raise unless y holds valid targets."""
         check_finite(as_columns(y, self.width))
+
+    def check_learnable(self, y: Tensor) -> None:
+        """Raise if the valid training targets y (N, `width`) leave nothing to learn, or are beyond the arithmetic."""
+        is_constant = (y == y[0]).all(0)
+        if self.is_discrete and is_constant.all():
+            label = y[0].squeeze().tolist()
+            raise ValueError(f"Every label is {label}: a classifier needs examples of at least 2 classes.")
+        if not self.is_discrete and is_constant.any():
+            column = int(is_constant.nonzero()[0])
+            raise ValueError(
+                f"Target column {column} is constant, at {y[0, column].item():g}, so there is nothing to learn from "
+                "it: check the targets, or drop that column."
+            )
+
+    def with_class_weight(self, class_weight: ClassWeight, y: Tensor, sample_weight: Tensor | None) -> Self:
+        """Take `fit`'s `class_weight` for the training targets y, in place."""
+        raise ValueError(f"class_weight needs class labels, and the likelihood is {type(self).__name__}.")
+
+    def adapt(self, y: Tensor, layer: Tensor) -> Tensor:
+        """Take any units from the training targets y, and give the last layer (Q, H + 1) converted to them."""
+        return layer
+
+    def initial_bias(self, y: Tensor) -> Tensor | None:
+        """A new last layer's bias (Q,) for the training targets y, if outputs near 0 would be far off."""
+        return None
+
+    def config(self) -> dict[str, float | str]:
+        """The arguments for `type(self)(num_functions, **config)`, which a model file stores beside the tensors."""
+        return {}
+
+    def curvature(self, f: Tensor) -> Tensor:
+        """The diagonal of the NLL's Hessian in f, (B, ...). It is Var[y] where f is the natural parameter."""
+        return self.distribution(f).variance
 
     def example_weights(self, y: Tensor) -> Tensor | None:
         """How much each example counts in training, (B,); None if all count alike."""

@@ -1,4 +1,6 @@
+import warnings
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import pyro.distributions as dist
 import torch
@@ -6,8 +8,19 @@ from torch import Tensor
 
 from ..data.targets import as_columns, check_labels
 from ..predictions import ClassPrediction
-from .base import Likelihood
+from .base import ClassWeight, Likelihood
 from .grouping import Grouping
+
+
+class RareClassWarning(UserWarning):
+    """Some classes have one example each."""
+
+
+def warn_of_rare_classes(labels: Tensor, names: Sequence[object] | None = None) -> None:
+    """Warn of the classes that occur once among the integer `labels`, by their `names` if there are any."""
+    classes, counts = labels.unique(return_counts=True)
+    if rare := [label if names is None else names[label] for label in classes[counts == 1].long().tolist()]:
+        warnings.warn(f"Classes {rare} have one example each, too few to learn.", RareClassWarning, stacklevel=3)
 
 
 class Categorical(Likelihood):
@@ -18,7 +31,7 @@ class Categorical(Likelihood):
     """
 
     recordable = stackable = True
-    is_discrete = True
+    is_discrete = is_multiclass = True
     class_weight: Tensor | None
 
     def __init__(self, num_classes: int, class_weight: Sequence[float] | Tensor | None = None) -> None:
@@ -47,6 +60,22 @@ class Categorical(Likelihood):
 
     def check(self, y: Tensor) -> None:
         check_labels(as_columns(y, 1), self.num_outputs)
+
+    def check_learnable(self, y: Tensor) -> None:
+        super().check_learnable(y)
+        warn_of_rare_classes(y)
+
+    def with_class_weight(self, class_weight: ClassWeight, y: Tensor, sample_weight: Tensor | None) -> Self:
+        """Balanced weights are N / (K · N_k), for the K classes that occur. They average 1 over the examples."""
+        if isinstance(class_weight, str) and class_weight == "balanced":
+            totals = y.reshape(-1).long().bincount(sample_weight, minlength=self.num_outputs)
+            class_weight = totals.sum() / (totals.count_nonzero() * totals.where(totals > 0, 1))
+        self.class_weight = Categorical(self.num_outputs, class_weight).class_weight
+        return self
+
+    def curvature(self, f: Tensor) -> Tensor:
+        probs = self.distribution(f).probs
+        return probs * (1 - probs)
 
     def example_weights(self, y: Tensor) -> Tensor | None:
         return None if self.class_weight is None else self.class_weight[y.long()]

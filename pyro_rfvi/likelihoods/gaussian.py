@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from ..data.limits import MAX_SPREAD
 from ..data.targets import as_columns, check_reachable, needs_float64, units_of
 from ..predictions import RealPrediction
 from ..runtime.precision import converted, has_float64, moved_to
@@ -62,6 +63,30 @@ class Gaussian(Likelihood):
         self.check(y)
         shift, unit = units_of(as_columns(y, self.width))
         self._set_units(shift, unit, torch.float64 if needs_float64(shift, unit, max_offset=1e3) else self.shift.dtype)
+
+    def check_learnable(self, y: Tensor) -> None:
+        super().check_learnable(y)
+        spreads = y.double().amax(0) - y.double().amin(0)
+        if (extreme := spreads[(spreads > MAX_SPREAD) | (spreads < 1 / MAX_SPREAD)]).numel():
+            raise ValueError(
+                f"The targets span {extreme[0]:.3g}, and the limits are {1 / MAX_SPREAD:g} and {MAX_SPREAD:g}: "
+                "change their units, or take logarithms."
+            )
+
+    def adapt(self, y: Tensor, layer: Tensor) -> Tensor:
+        """Standardise. The layer's outputs f become (f - shift) / unit, and its log σ(x) becomes log(σ(x) / unit)."""
+        self.standardize(y)
+        layer, shift, unit = layer.clone(), self.shift.to(layer), self.unit.to(layer)
+        layer[: self.width, -1] -= shift
+        layer[: self.width] /= unit.unsqueeze(1)
+        layer[self.width :, -1] -= unit.log()[: len(layer) - self.width]
+        return layer
+
+    def config(self) -> dict[str, float | str]:
+        return {"noise": self.fixed_noise or ("input" if self.log_noise is None else "learned")}
+
+    def curvature(self, f: Tensor) -> Tensor:
+        return self.unit.square() / self.distribution(f).variance
 
     def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
         loc, noise = self.in_user_units(f), self._noise(f[..., self.width :]) * scale
@@ -142,6 +167,9 @@ class StudentT(Gaussian):
             raise ValueError(f"df must be finite and above 2, got {df}.")
         super().__init__(num_outputs, noise, min_noise=min_noise, max_noise=max_noise)
         self.df = df
+
+    def config(self) -> dict[str, float | str]:
+        return super().config() | {"df": self.df}
 
     def _family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.StudentT(loc.new_full((), self.df), loc, scale)

@@ -1,6 +1,7 @@
 import pyro.distributions as dist
 from torch import Tensor
 
+from ..data.limits import MAX_COUNT, check_limit
 from ..data.targets import as_columns, check_counts
 from ..predictions import CountPrediction
 from .base import Likelihood
@@ -25,3 +26,11 @@ class Poisson(Likelihood):
 
     def check(self, y: Tensor) -> None:
         check_counts(as_columns(y, self.width))
+
+    def check_learnable(self, y: Tensor) -> None:
+        super().check_learnable(y)
+        check_limit(int(y.max().item()), MAX_COUNT, "as a count", "use Gaussian for such amounts")
+
+    def initial_bias(self, y: Tensor) -> Tensor:
+        """The log of the mean count. From a rate of 1, large counts would throw the first steps far off."""
+        return as_columns(y, self.width).double().mean(0).clamp_min(1e-3).log()

@@ -9,7 +9,6 @@ from torch import nn
 from .. import guides, likelihoods
 from ..data.images import Preprocessing
 from ..data.spec import InputSpec
-from ..likelihoods import Gaussian, Likelihood, StudentT
 from ..models import BNN, Ensemble, Predictor, format_1
 from ..novelty.base import Score, checked_score
 from . import backbones
@@ -40,7 +39,11 @@ def describe(model: Any) -> dict[str, Any]:
         **notes,
         "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise", "name")},
         "posterior": name_among(_POSTERIORS, model.posterior),
-        "likelihood": _describe_likelihood(model.likelihood),
+        "likelihood": {
+            "type": name_among(_LIKELIHOODS, model.likelihood),
+            "size": model.likelihood.num_functions,
+            "arguments": model.likelihood.config(),
+        },
         "backbone": backbones.describe(model.backbone),
     }
 
@@ -94,13 +97,3 @@ def name_among(classes: dict[str, type], part: Any) -> str:
             f"pyro_rfvi's {', '.join(classes)}. Keep the model's state_dict(), and load that into one that you build."
         )
     return name
-
-
-def _describe_likelihood(likelihood: Likelihood) -> dict[str, Any]:
-    name = name_among(_LIKELIHOODS, likelihood)
-    arguments: dict[str, Any] = {}
-    if isinstance(likelihood, Gaussian):
-        arguments["noise"] = likelihood.fixed_noise or ("input" if likelihood.log_noise is None else "learned")
-    if isinstance(likelihood, StudentT):
-        arguments["df"] = likelihood.df
-    return {"type": name, "size": likelihood.num_functions, "arguments": arguments}

@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from torch import nn
 
 from ..data.batches import Data
 from ..models import Ensemble
 from ..runtime.modes import seeded
-from ..saving.container import PathLike
-from .checkpoint.file import Checkpoint
-from .fit import prepare_checked
+from ..saving import PathLike
 from .folds import calibrate_on_folds, on_fold
-from .prepare import choose_seed, prepare
+from .options import Options
+from .prepare import choose_seed, prepare_run
 from .stacked.trainer import Together
 from .trainer import Callback, Trainer
 from .warm_start import SEEN
@@ -31,8 +30,7 @@ def fit_ensemble(
     progress: bool = True,
     callback: Callback | None = None,
     checkpoint: PathLike | None = None,
-    seed: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Ensemble:
     """`fit` several members: a deep ensemble with method="map", or Multi R-FVI.
 
@@ -40,15 +38,15 @@ def fit_ensemble(
     calibrated, since an average of calibrated members is underconfident. Plain MLPs on a table train together, as
     one batched network.
 
+    :param members: how many models to train.
     :param folds: let each member hold out a fold of its own, rather than all share one validation split. It suits
         small data. `recipe["held_out_nll"]` is then the calibrated NLL over the folds.
-    :param checkpoint: a folder in which the run is kept as it goes. The same call then resumes it.
     """
     if members < 1:
         raise ValueError(f"members must be at least 1, got {members}.")
-    if folds and options.pop("validation", None) is not None:
+    if folds and options.get("validation") is not None:
         raise ValueError("With folds=True the members hold out their own rows: drop either it or validation=.")
-    seed = choose_seed(Checkpoint.seed_in(checkpoint) if checkpoint is not None and seed is None else seed)
+    seed = options["seed"] = choose_seed(options.get("seed"), checkpoint)
 
     def folder(member: int) -> Path | None:
         """The first member's is the checkpoint itself, which members that train together share."""
@@ -56,8 +54,8 @@ def fit_ensemble(
 
     def prepared(member: int) -> Trainer:
         if not folds:
-            return prepare_checked(network, train, calibrate, seed=seed, member=member, **options)
-        whole = prepare(network, train, validation=0, seed=seed, member=member, **options)
+            return prepare_run(network, train, options, bool(calibrate), member)
+        whole = prepare_run(network, train, options | {"validation": 0}, member=member)
         if calibrate and whole.info.head_fits:
             raise ValueError(SEEN)
         whole.info = replace(whole.info, calibrate=calibrate)

@@ -1,15 +1,14 @@
-"""What the targets ask for: the likelihood, the size of a new last layer, and whether there is anything to learn."""
+"""What the targets ask for: the likelihood, and the size of a new last layer."""
 
 import copy
-import warnings
-from typing import Any
 
 from torch import Tensor
 
 from ..data.examples import Examples
-from ..data.limits import MAX_COUNT, MAX_OUTPUTS, MAX_SPREAD, check_limit
+from ..data.limits import MAX_OUTPUTS
 from ..data.targets import as_columns, check_labels
-from ..likelihoods import Categorical, Gaussian, Likelihood, Poisson
+from ..likelihoods import Categorical, Gaussian, Likelihood
+from ..likelihoods.base import ClassWeight
 
 
 def outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | None) -> int:
@@ -34,21 +33,17 @@ def outputs_needed(y: Tensor, names: list[str] | None, likelihood: Likelihood | 
     return max(size, len(names or ()), 2)
 
 
-def choose_likelihood(given: Likelihood | None, class_weight: Any, data: Examples, num_outputs: int) -> Likelihood:
+def choose_likelihood(
+    given: Likelihood | None, class_weight: ClassWeight | None, data: Examples, num_outputs: int
+) -> Likelihood:
     """A copy of the `given` likelihood, or the one that the targets imply, once they are checked against it."""
     y = data.targets
     if given is not None and not isinstance(given, Likelihood):
         raise TypeError(f"likelihood must be an instance such as likelihoods.Poisson(), got {given!r}.")
     likelihood = _infer_likelihood(y, num_outputs) if given is None else copy.deepcopy(given)
     likelihood.check(y)
-    _check_learnable(likelihood, as_columns(y, likelihood.width))
-    if class_weight is None:
-        return likelihood
-    if not isinstance(likelihood, Categorical):
-        raise ValueError(f"class_weight needs class labels, and the likelihood is {type(likelihood).__name__}.")
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        class_weight = _balanced_weights(y, data.weights, likelihood.num_outputs)
-    return Categorical(likelihood.num_outputs, class_weight)
+    likelihood.check_learnable(as_columns(y, likelihood.width))
+    return likelihood if class_weight is None else likelihood.with_class_weight(class_weight, y, data.weights)
 
 
 def _infer_likelihood(y: Tensor, num_outputs: int) -> Likelihood:
@@ -68,38 +63,3 @@ def _infer_likelihood(y: Tensor, num_outputs: int) -> Likelihood:
         "outputs. Pass integer labels with an output for each class, floats with an output for each column, "
         "or likelihood=."
     )
-
-
-def _check_learnable(likelihood: Likelihood, y: Tensor) -> None:
-    """Raise if the valid targets y (N, D) leave nothing to learn, or are beyond the arithmetic."""
-    is_constant = (y == y[0]).all(0)
-    if likelihood.is_discrete and is_constant.all():
-        label = y[0].squeeze().tolist()
-        raise ValueError(f"Every label is {label}: a classifier needs examples of at least 2 classes.")
-    if not likelihood.is_discrete and is_constant.any():
-        column = int(is_constant.nonzero()[0])
-        raise ValueError(
-            f"Target column {column} is constant, at {y[0, column].item():g}, so there is nothing to learn from it: "
-            "check the targets, or drop that column."
-        )
-    if isinstance(likelihood, Categorical):
-        labels, counts = y.unique(return_counts=True)
-        if (counts == 1).any():
-            warnings.warn(
-                f"Classes {labels[counts == 1].tolist()} have one example each, too few to learn.", stacklevel=3
-            )
-    if isinstance(likelihood, Poisson):
-        check_limit(int(y.max().item()), MAX_COUNT, "as a count", "use Gaussian for such amounts")
-    if isinstance(likelihood, Gaussian):
-        spreads = y.double().amax(0) - y.double().amin(0)
-        if (extreme := spreads[(spreads > MAX_SPREAD) | (spreads < 1 / MAX_SPREAD)]).numel():
-            raise ValueError(
-                f"The targets span {extreme[0]:.3g}, and the limits are {1 / MAX_SPREAD:g} and {MAX_SPREAD:g}: "
-                "change their units, or take logarithms."
-            )
-
-
-def _balanced_weights(y: Tensor, weights: Tensor | None, num_classes: int) -> Tensor:
-    """Class weights that make all classes count alike, and average 1 over the examples."""
-    totals = y.reshape(-1).long().bincount(weights, minlength=num_classes)
-    return totals.sum() / (totals.count_nonzero() * totals.where(totals > 0, 1))

@@ -1,10 +1,10 @@
-"""Turning `fit`'s arguments into a run."""
+"""Turning `fit`'s arguments into a run: first the data, then the model, then the optimiser's settings."""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -19,12 +19,15 @@ from ..data.spec import InputSpec
 from ..likelihoods import Likelihood
 from ..models import BNN, Predictor
 from ..networks import cut_head, from_timm
-from ..novelty.base import Score, checked_score
+from ..novelty.base import checked_score
 from ..runtime import distributed
 from ..runtime.modes import exclusive, seeded
+from ..saving import PathLike
 from . import hardware, warm_start
+from .checkpoint.file import Checkpoint
 from .info import FitInfo
 from .likelihood import choose_likelihood, outputs_needed
+from .options import Options, with_defaults
 from .rates import default_rates
 from .recipes import Recipe, resolve
 from .settings import Settings, default_damping, default_epochs
@@ -33,155 +36,90 @@ from .standardize import check_normalized, standardize_inputs
 from .stopping import SLOWDOWN
 from .trainer import Trainer
 
+Share = int | float | np.number | None
+"""A `validation=` that asks for a split of the training data."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The data and the network, once they are read and checked against each other."""
+
+    splits: Splits
+    x: Inputs  # a batch from all over the data
+    targets: Tensor  # before the split
+    batch_size: int
+    input_spec: InputSpec
+    preprocessing: Preprocess
+    class_names: list[str] | None
+    backbone: nn.Module
+    linear: nn.Linear  # the network's last layer
+    pretrained: bool | None  # None unless the user or a timm name says so
+    likelihood: Likelihood
+    recipe: Recipe
+
 
 def prepare(
-    network: nn.Module | str,
-    train: Data,
-    *,
-    method: str | Recipe = "auto",
-    epochs: int | None = None,
-    validation: Data | float | None = None,
-    groups: Any = None,
-    ordered: bool = False,
-    sample_weight: Any = None,
-    likelihood: Likelihood | None = None,
-    novelty: Score | None = None,
-    class_weight: Literal["balanced"] | Sequence[float] | Tensor | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    optimizer: Literal["adamw", "sgd"] = "adamw",
-    weight_decay: float | None = None,
-    clip_norm: float | None = None,
-    accumulate: int = 1,
-    augment: Callable[[Any], Inputs] | None = None,
-    pretrained: bool | None = None,
-    freeze_backbone: bool = False,
-    standardize: bool = True,
-    device: torch.device | str | None = None,
-    precision: str = "auto",
-    compile: bool | str = False,
-    seed: int | None = None,
-    member: int = 0,
+    network: nn.Module | str, train: Data, *, calibrate: bool | None = None, member: int = 0, **options: Unpack[Options]
 ) -> Trainer:
     """Check the data, split them, build the model and choose the settings: all that `fit` does before it trains.
 
-    :param method: "auto", a key of `recipes.RECIPES`, or a `Recipe`.
-    :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
-        "auto" then takes from half to four times that, for as long as the held-out data gain.
-    :param validation: held-out data, or the share to split off by class. By default 10%, or up to 20% of few
-        groups, and at most 5,000 rows. Identical inputs stay on one side of the split.
-    :param groups: an id for each row, such as a patient's. A group stays on one side of the split too.
-    :param ordered: hold out the last rows, as suits data in order of time.
-    :param sample_weight: how much each row counts, in training and in calibration. Only the ratios matter.
-    :param likelihood: by default `Gaussian` for float targets and `Categorical` for integer ones. It is copied.
-    :param novelty: the OOD score that calibration fits, such as `novelty.Mahalanobis()`; by default `Joint()`.
-    :param batch_size: over all processes. By default the DataLoader's, or a sixteenth of the data between 32 and 128.
-    :param lr: the peak rate. By default it falls with the network's size, and is a tenth for pretrained weights,
-        or about 5e-5 for a pretrained transformer.
-    :param accumulate: send each batch through the network in this many parts, to save memory.
-    :param augment: a function on each training batch's inputs, such as `contexts.corruptions.crop_and_flip`.
-    :param pretrained: whether the network's weights know something. By default a timm name's and a Hugging Face
-        checkpoint's do. Other weights are taken for new only if they are still as an initialiser draws them.
-    :param freeze_backbone: train the last layer only, with BatchNorm frozen too. A last layer that predicts
-        the data well already moves the less the fewer they are, unless `lr` is given.
-    :param standardize: give a new network a fixed first layer that standardises inputs far from unit size.
-    :param device: by default a GPU if there is one.
-    :param precision: the backbone's in training steps: "auto", "float32" or "bfloat16".
-    :param compile: run the backbone's training steps through `torch.compile`; a string names the backend.
-    :param seed: fixes the split, the order and the noise. By default it is drawn from torch's generator.
-    :param member: an ensemble member's number. It changes the starting weights and the order, but not the split.
+    :param calibrate: whether the run is to be calibrated at its end. None expects that too, but only True checks now
+        that the held-out data will do.
     """
-    _check_flags(ordered, pretrained)
-    seed = choose_seed(seed)
-    run_seed = seed + 1_000_003 * member
-    with seeded(run_seed, torch.device("cpu")):
-        timm_name = network if isinstance(network, str) else None
-        pretrained = (True if timm_name else None) if pretrained is None else bool(pretrained)
-        network, preprocessing = _open_network(network, pretrained, train)
-        data, names = _read_train(train, preprocessing, batch_size, groups, sample_weight), class_names(train)
-        x = data.first_batch()[0]
-        backbone, linear = _cut_head(network, x)
-        if timm_name is not None:
-            if pretrained:
-                check_normalized(x, timm_name)
-            linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, likelihood))
-        likelihood = choose_likelihood(likelihood, class_weight, data, linear.out_features)
-        recipe = _choose_recipe(method, likelihood, x)
-        held_out = _read_validation(validation, train, preprocessing, is_split=ordered or groups is not None)
-        splits = Splits.of(data, held_out, likelihood, seed, ordered)
+    return prepare_run(network, train, options, calibrate, member)
 
-        size = len(splits.train)
-        is_bounded = batch_size is not None or data.batch_size is not None or accumulate != 1
-        if batch_size is None:
-            batch_size = data.batch_size or min(max(size // 16, 32), 128)
-        bnn = BNN.from_parts(
-            backbone, linear, likelihood, size, posterior=recipe.posterior, weight_noise=recipe.weight_noise
-        )
-        bnn.preprocessing, bnn.class_names = preprocessing, names
-        bnn.add_to_recipe(
-            {
-                "timm_name": timm_name,
-                "member": member,
-                "ordered": bool(ordered),
-                "freeze_backbone": freeze_backbone,
-            }
-        )
-        bnn.input_spec = InputSpec(chunk_size=_chunk_size(batch_size, accumulate) if is_bounded else None)
-        if novelty is not None:
-            bnn.calibration.choose(checked_score(novelty, likelihood))
-        _place(bnn, hardware.choose_device(device, linear.weight, data.targets))
-        known = warm_start.examine(bnn, linear, splits.train, pretrained)
-        if known.fits and validation is None:
+
+def prepare_run(
+    network: nn.Module | str,
+    train: Data,
+    options: Options,
+    calibrate: bool | None = None,
+    member: int = 0,
+    convert: Callable[[BNN], BNN] | None = None,
+) -> Trainer:
+    """`prepare`, with the arguments that only ensembles and baselines need.
+
+    :param member: an ensemble member's number. It changes the starting weights and the order, but not the split.
+    :param convert: builds the model to train, on the same device, from the parts of the prepared BNN. Unless that
+        shares the BNN's `posterior.loc`, its last layer gets the learning rate of a new one.
+    """
+    options = with_defaults(options)
+    _check_flags(options["ordered"], options["pretrained"])
+    seed = choose_seed(options["seed"])
+    info = FitInfo(
+        seed=seed + 1_000_003 * member,
+        member=member,
+        calibrate=calibrate is None or calibrate,
+        ordered=bool(options["ordered"]),
+        freeze_backbone=options["freeze_backbone"],
+        augment=options["augment"],
+    )
+    with seeded(info.seed, torch.device("cpu")):  # each step draws from this stream, so their order fixes the results
+        problem = _read_problem(network, train, options, seed)
+        bnn, info = _build_model(problem, options, info)
+        settings = _choose_settings(bnn, problem, options, info)
+        precision = hardware.choose_precision(options["precision"], bnn, inputs.take(problem.x, slice(2)))
+        with seeded(info.seed, bnn.device):
+            model = bnn if convert is None else convert(bnn)
+        if model.posterior.loc is not bnn.posterior.loc and options["lr"] is None:
+            settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
+        _configure(model, problem, options, precision)
+        model.add_to_recipe(_record(model, info, network, precision))
+        splits = problem.splits
+        if options["validation"] is None and info.head_fits:
             splits = replace(splits, objection=warm_start.SEEN)
-        if freeze_backbone:
-            bnn.backbone.requires_grad_(False)
-        if known.is_new and standardize:
-            standardize_inputs(bnn, x, splits.sample)
-        if known.is_new and member:
-            warm_start.reinitialize(bnn)
-        _speed_up(bnn, x, precision, compile)
-        bnn.expect_inputs(input_shape=_input_shape(data, splits.validation), columns=column_names(train))
-        bnn.add_to_recipe(
-            {
-                "pretrained": known.pretrained,
-                "is_new": known.is_new,
-                "head_fits": known.fits,
-                "input_shape": bnn.input_spec.shape,
-                "columns": bnn.input_spec.columns,
-                "chunk_size": bnn.input_spec.chunk_size,
-            }
-        )
-        if isinstance(held_out, examples.Examples):
-            bnn.features(inputs.take(held_out.first_batch()[0], slice(2)))  # a wrong shape shows before training
-
-        open_ended = epochs is None
-        if epochs is None:
-            epochs = default_epochs(size, batch_size, fine_tuning=known.pretrained and not freeze_backbone)
-        rates = default_rates(bnn, optimizer, known.pretrained, known.fits) if lr is None else (lr, lr)
-        is_stretched = open_ended and recipe.early_stopping and splits.validation is not None
-        if is_stretched and lr is None and not (likelihood.is_discrete or known.pretrained):
-            rates = rates[0] / SLOWDOWN, rates[1] / SLOWDOWN
-        if weight_decay is None:
-            weight_decay = (5e-4 if optimizer == "sgd" else 0.01) if recipe.weight_decay else 0.0
-        damping = default_damping(bnn, rates[1]) if known.fits and freeze_backbone and lr is None else 1.0
-        settings = Settings(
-            epochs, batch_size, *rates, weight_decay, optimizer, clip_norm, accumulate, damping, open_ended
-        )
-        info = FitInfo(
-            seed=run_seed,
-            member=member,
-            ordered=bool(ordered),
-            freeze_backbone=freeze_backbone,
-            pretrained=known.pretrained,
-            is_new=known.is_new,
-            head_fits=known.fits,
-            augment=augment,
-        )
-        return Trainer(bnn, recipe, settings, splits, info)
+        if splits.validation is not None and not isinstance(options["validation"], Share):
+            model.features(inputs.take(splits.validation.first_batch()[0], slice(2)))  # a wrong shape shows now
+        run = Trainer(model, problem.recipe, settings, splits, info)
+    if calibrate:
+        splits.check_held_out()  # before training, so that no work is lost
+    return run
 
 
-def choose_seed(seed: int | None) -> int:
-    """The run's seed, which all processes share."""
+def choose_seed(seed: int | None, checkpoint: PathLike | None = None) -> int:
+    """The run's seed, which all processes share: the one given, or else the checkpoint's, or else a new one."""
+    if seed is None and checkpoint is not None:
+        seed = Checkpoint.seed_in(checkpoint)
     distributed.join()
     if seed is None:
         with exclusive():  # or it would come from another thread's seeded stream, and shift it
@@ -189,7 +127,101 @@ def choose_seed(seed: int | None) -> int:
     return distributed.gather(int(seed))[0]
 
 
-def _check_flags(ordered: Any, pretrained: Any) -> None:
+def _read_problem(network: nn.Module | str, train: Data, options: Options, seed: int) -> Problem:
+    pretrained = True if isinstance(network, str) and options["pretrained"] is None else options["pretrained"]
+    module, preprocessing = _open_network(network, pretrained, train)
+    data, names = _read_train(train, preprocessing, options), class_names(train)
+    x = data.first_batch()[0]
+    backbone, linear = _cut_head(module, x)
+    if isinstance(network, str):
+        if pretrained:
+            check_normalized(x, network)
+        linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, options["likelihood"]))
+    likelihood = choose_likelihood(options["likelihood"], options["class_weight"], data, linear.out_features)
+    recipe = _choose_recipe(options["method"], likelihood, x)
+    splits = Splits.of(data, _read_validation(train, preprocessing, options), likelihood, seed, options["ordered"])
+    batch_size, chunk_size = _batch_sizes(data, len(splits.train), options)
+    spec = InputSpec(_input_shape(data, splits.validation), column_names(train), chunk_size)
+    return Problem(
+        splits,
+        x,
+        data.targets,
+        batch_size,
+        spec,
+        preprocessing,
+        names,
+        backbone,
+        linear,
+        pretrained,
+        likelihood,
+        recipe,
+    )
+
+
+def _build_model(problem: Problem, options: Options, info: FitInfo) -> tuple[BNN, FitInfo]:
+    """The model as training starts from it, with the same weights in every process, and what its network knows."""
+    splits, linear, recipe = problem.splits, problem.linear, problem.recipe
+    bnn = BNN.from_parts(
+        problem.backbone,
+        linear,
+        problem.likelihood,
+        len(splits.train),
+        posterior=recipe.posterior,
+        weight_noise=recipe.weight_noise,
+    )
+    bnn.input_spec = InputSpec(chunk_size=problem.input_spec.chunk_size)
+    bnn.to(hardware.choose_device(options["device"], linear.weight, problem.targets))
+    distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
+    info = warm_start.examine(bnn, linear, splits.train, problem.pretrained, info)
+    if info.freeze_backbone:
+        bnn.backbone.requires_grad_(False)
+    if info.is_new and options["standardize"]:
+        standardize_inputs(bnn, problem.x, splits.sample)
+    if info.is_new and info.member:
+        warm_start.reinitialize(bnn)
+    hardware.try_channels_last(bnn, inputs.take(problem.x, slice(2)))
+    return bnn, info
+
+
+def _choose_settings(bnn: BNN, problem: Problem, options: Options, info: FitInfo) -> Settings:
+    epochs, lr, optimizer, decay = options["epochs"], options["lr"], options["optimizer"], options["weight_decay"]
+    open_ended = epochs is None
+    if epochs is None:
+        epochs = default_epochs(bnn.num_data, problem.batch_size, info.pretrained and not info.freeze_backbone)
+    rates = default_rates(bnn, optimizer, info.pretrained, info.head_fits) if lr is None else (lr, lr)
+    is_stretched = open_ended and problem.recipe.early_stopping and problem.splits.validation is not None
+    if is_stretched and lr is None and not (bnn.likelihood.is_discrete or info.pretrained):
+        rates = rates[0] / SLOWDOWN, rates[1] / SLOWDOWN
+    if decay is None:
+        decay = (5e-4 if optimizer == "sgd" else 0.01) if problem.recipe.weight_decay else 0.0
+    damping = default_damping(bnn, rates[1]) if info.head_fits and info.freeze_backbone and lr is None else 1.0
+    clip_norm, accumulate = options["clip_norm"], options["accumulate"]
+    return Settings(epochs, problem.batch_size, *rates, decay, optimizer, clip_norm, accumulate, damping, open_ended)
+
+
+def _configure(model: BNN, problem: Problem, options: Options, precision: str) -> None:
+    """Tell the model what its inputs are, which OOD score to fit, and how to run its backbone in training steps."""
+    model.preprocessing, model.class_names = problem.preprocessing, problem.class_names
+    model.input_spec = problem.input_spec
+    if options["novelty"] is not None:
+        model.calibration.choose(checked_score(options["novelty"], model.likelihood))
+    model.autocast = torch.bfloat16 if precision == "bfloat16" else None
+    model.compiler = "inductor" if options["compile"] is True else options["compile"] or None
+
+
+def _record(model: BNN, info: FitInfo, network: nn.Module | str, precision: str) -> dict[str, object]:
+    facts = ("member", "ordered", "freeze_backbone", "pretrained", "is_new", "head_fits")
+    return {name: getattr(info, name) for name in facts} | {
+        "timm_name": network if isinstance(network, str) else None,
+        "device": str(model.device),
+        "precision": precision,
+        "input_shape": model.input_spec.shape,
+        "columns": model.input_spec.columns,
+        "chunk_size": model.input_spec.chunk_size,
+    }
+
+
+def _check_flags(ordered: object, pretrained: object) -> None:
     if not isinstance(ordered, bool | np.bool_):
         raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
     if not isinstance(pretrained, bool | np.bool_ | None):
@@ -212,10 +244,9 @@ def _open_network(network: nn.Module | str, pretrained: bool | None, train: Data
     return hardware.upcast(copy.deepcopy(network)) if has_halves else network, None
 
 
-def _read_train(
-    train: Data, preprocessing: Preprocess, batch_size: int | None, groups: Any, sample_weight: Any
-) -> examples.Examples:
-    data = examples.annotate(examples.read(train, preprocessing, batch_size), groups, sample_weight)
+def _read_train(train: Data, preprocessing: Preprocess, options: Options) -> examples.Examples:
+    data = examples.read(train, preprocessing, options["batch_size"])
+    data = examples.annotate(data, options["groups"], options["sample_weight"])
     if not all(torch.equal(data.targets.nan_to_num(), y.nan_to_num()) for y in distributed.gather(data.targets)):
         raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
     return data
@@ -230,24 +261,13 @@ def _choose_recipe(method: str | Recipe, likelihood: Likelihood, x: Inputs) -> R
     return recipe
 
 
-def _chunk_size(batch_size: int, accumulate: int) -> int:
-    """The most rows for a pass without gradients, which needs far less memory a row than a training step."""
-    return 4 * math.ceil(batch_size / (max(accumulate, 1) * distributed.world_size()))
-
-
-def _place(bnn: BNN, device: torch.device) -> None:
-    """Move the model to its device, with the same weights in every process."""
-    bnn.to(device).add_to_recipe({"device": str(device)})
-    distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
-
-
-def _speed_up(bnn: BNN, x: Inputs, precision: str, compile: bool | str) -> None:
-    x = inputs.take(x, slice(2))
-    hardware.try_channels_last(bnn, x)
-    precision = hardware.choose_precision(precision, bnn, x)
-    bnn.add_to_recipe({"precision": precision})
-    bnn.autocast = torch.bfloat16 if precision == "bfloat16" else None
-    bnn.compiler = "inductor" if compile is True else compile or None
+def _batch_sizes(data: examples.Examples, size: int, options: Options) -> tuple[int, int | None]:
+    """The rows in a step, and the most in a pass without gradients, if the user's settings bound the memory."""
+    given = data.batch_size if options["batch_size"] is None else options["batch_size"]
+    batch_size = min(max(size // 16, 32), 128) if given is None else given
+    if given is None and options["accumulate"] == 1:
+        return batch_size, None
+    return batch_size, 4 * math.ceil(batch_size / (max(options["accumulate"], 1) * distributed.world_size()))
 
 
 def _cut_head(network: nn.Module, x: Inputs) -> tuple[nn.Module, nn.Linear]:
@@ -271,13 +291,12 @@ def _input_shape(train: examples.Examples, validation: examples.Examples | None)
     return common if common and common[0] is not None else train.shape
 
 
-def _read_validation(
-    data: Data | float | None, train: Data, preprocessing: Preprocess, is_split: bool
-) -> examples.Examples | float | None:
-    """The examples to hold out, or their share. `is_split` is whether the user has said how to split."""
-    if data is None or isinstance(data, int | float | np.number):
+def _read_validation(train: Data, preprocessing: Preprocess, options: Options) -> examples.Examples | float | None:
+    """The examples to hold out, or their share."""
+    data = options["validation"]
+    if isinstance(data, Share):
         return None if data is None else float(data)
-    if is_split:
+    if options["ordered"] or options["groups"] is not None:
         raise ValueError("groups= and ordered= say how to split the data: drop them, or the validation data.")
     try:
         check_columns(data, column_names(train))

@@ -1,6 +1,6 @@
 """Where training starts: the targets' units, and what the network knows already."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from ..data.examples import Examples, Stream
 from ..data.inputs import Inputs
 from ..distributions import Head
-from ..likelihoods import Gaussian, Likelihood, Poisson
+from ..likelihoods import Likelihood
 from ..models import BNN
 from . import untouched
+from .info import FitInfo
 from .splits import balanced_sample
 
 SEEN = (
@@ -20,43 +21,33 @@ SEEN = (
 )
 
 
-@dataclass(frozen=True)
-class Start:
-    """What the network knows.
-
-    :param fits: its own last layer predicts these data well.
-    :param pretrained: it should be trained gently. That may be a guess.
-    :param is_new: it knows nothing, by the user's word or by proof, so its weights and its inputs may be changed.
-    """
-
-    fits: bool
-    pretrained: bool
-    is_new: bool
-
-
 @torch.no_grad()
-def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | None) -> Start:
-    """Find what the network knows, and put the model in the targets' units. `linear` was its last layer."""
+def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | None, info: FitInfo) -> FitInfo:
+    """Adapt the model to the targets, and add what the network knows to `info`. `linear` was its last layer."""
     x, y = _probe(train, bnn.likelihood)
     h, likelihood, loc = bnn.features(x), bnn.likelihood, bnn.posterior.loc
+
+    def misfit(layer: Tensor) -> float:
+        return likelihood.misfit(Head(layer).mean(h), y).item()
+
     given = loc.clone()
-    heads = [given]
-    if isinstance(likelihood, Gaussian):
-        likelihood.standardize(train.weighted_targets)
-        if (converted := _in_standard_units(given, likelihood)).isfinite().all():
-            heads.append(converted)  # it may have been trained in either units
-    loc.copy_(min(heads, key=lambda head: likelihood.misfit(Head(head).mean(h), y).item()))
+    converted = likelihood.adapt(train.weighted_targets, given)
+    if converted.isfinite().all():
+        loc.copy_(min(given, converted, key=misfit))  # it may have been trained in either units
     fits = pretrained is not False and _fits(bnn, h, y) and not _is_luck(bnn, linear, h, y)
     if not fits:
         loc.copy_(given)
-        if isinstance(likelihood, Poisson):
-            _start_at_mean_count(bnn, train.weighted_targets, h, y)
+        if (bias := likelihood.initial_bias(train.weighted_targets)) is not None:
+            constant = torch.zeros_like(loc)
+            constant[:, -1] = bias.to(loc.dtype)
+            if not misfit(given) < misfit(constant):
+                loc[:, -1] = constant[:, -1]
+    if pretrained is None and (fits or _is_from_hugging_face(bnn.backbone)):
+        pretrained = True
     if pretrained is not None:
-        return Start(fits, pretrained, not pretrained)
-    if fits or _is_from_hugging_face(bnn.backbone):
-        return Start(fits, True, False)
+        return replace(info, head_fits=fits, pretrained=bool(pretrained), is_new=not pretrained)
     is_new = untouched.is_untouched(bnn.backbone if list(bnn.backbone.parameters()) else linear)
-    return Start(False, not is_new and untouched.looks_trained(bnn.backbone), is_new)
+    return replace(info, pretrained=not is_new and untouched.looks_trained(bnn.backbone), is_new=is_new)
 
 
 @torch.no_grad()
@@ -115,21 +106,3 @@ def _is_luck(bnn: BNN, linear: nn.Linear, h: Tensor, y: Tensor) -> bool:
 def _is_from_hugging_face(network: nn.Module) -> bool:
     """Whether some part names a checkpoint, as `from_pretrained` leaves it. One built from a bare config does not."""
     return any(getattr(part, "name_or_path", None) for part in network.modules())
-
-
-def _in_standard_units(loc: Tensor, likelihood: Gaussian) -> Tensor:
-    """The last layer that answers in standardised units as `loc` does in the targets' own."""
-    loc, width = loc.clone(), likelihood.width
-    shift, unit = likelihood.shift.to(loc), likelihood.unit.to(loc)
-    loc[:width, -1] -= shift
-    loc[:width] /= unit.unsqueeze(1)
-    loc[width:, -1] -= unit.log()[: len(loc) - width]
-    return loc
-
-
-def _start_at_mean_count(bnn: BNN, targets: Tensor, h: Tensor, y: Tensor) -> None:
-    """From a rate of 1, large counts would throw the first steps far off."""
-    f, misfit = bnn.head().mean(h), bnn.likelihood.misfit
-    log_mean = targets.reshape(len(targets), -1).double().mean(0).clamp_min(1e-3).log().to(f.dtype).to(f.device)
-    if not misfit(f, y) < misfit(log_mean.expand_as(f), y):
-        bnn.posterior.loc[:, -1] = log_mean

@@ -11,6 +11,7 @@ import pyro_rfvi as rfvi
 from pyro_rfvi import networks
 from pyro_rfvi.networks.standardize import Standardize
 from pyro_rfvi.training import prepare, untouched
+from pyro_rfvi.training.prepare import prepare_run
 from tests.toys import blobs, curve
 
 from .test_fit import QUIET, fit
@@ -29,7 +30,7 @@ def trained(network, x, y, steps=60):
 
 
 def second_member(network, data, **options):
-    return prepare(network, data, member=1, seed=0, device="cpu", **options)
+    return prepare_run(network, data, {"seed": 0, "device": "cpu", **options}, member=1)
 
 
 def changes(run, network):

@@ -1,0 +1,70 @@
+"""The options that `prepare`, `fit_ensemble` and the baselines share with `fit`, which describes them."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, cast
+
+import torch
+from numpy.typing import ArrayLike
+
+from ..data.batches import Data
+from ..data.inputs import Inputs
+from ..likelihoods.base import ClassWeight, Likelihood
+from ..novelty import Score
+from .recipes import Recipe
+
+
+class Options(TypedDict, total=False):
+    method: str | Recipe
+    epochs: int | None
+    validation: Data | float | None
+    groups: ArrayLike | None
+    ordered: bool
+    sample_weight: ArrayLike | None
+    likelihood: Likelihood | None
+    novelty: Score | None
+    class_weight: ClassWeight | None
+    batch_size: int | None
+    lr: float | None
+    optimizer: Literal["adamw", "sgd"]
+    weight_decay: float | None
+    clip_norm: float | None
+    accumulate: int
+    augment: Callable[[Any], Inputs] | None
+    pretrained: bool | None
+    freeze_backbone: bool
+    standardize: bool
+    device: torch.device | str | None
+    precision: str
+    compile: bool | str
+    seed: int | None
+
+
+DEFAULTS = dict.fromkeys(Options.__annotations__) | Options(
+    method="auto",
+    ordered=False,
+    optimizer="adamw",
+    accumulate=1,
+    freeze_backbone=False,
+    standardize=True,
+    precision="auto",
+    compile=False,
+)
+
+
+def with_defaults(options: Options) -> Options:
+    if unknown := [name for name in options if name not in DEFAULTS]:
+        raise TypeError(f"Got an unexpected keyword argument {unknown[0]!r}: help(fit) lists the options.")
+    return cast(Options, DEFAULTS | options)
+
+
+def spell_out_options(function: Callable[..., object], like: Callable[..., object]) -> None:
+    """Make `help(function)` list its `**options` one by one, as `like` declares and describes them."""
+    signature, doc = inspect.signature(function), inspect.getdoc(function) or ""
+    options = [parameter for name, parameter in inspect.signature(like).parameters.items() if name in DEFAULTS]
+    signature = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *options])
+    for entry, name in re.findall(r"(\n:param (\w+):.*(?:\n .*)*)", inspect.getdoc(like) or ""):
+        if name in signature.parameters and f":param {name}:" not in doc:
+            doc += entry
+    function.__doc__, vars(function)["__signature__"] = doc, signature
