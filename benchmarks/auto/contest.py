@@ -14,7 +14,7 @@ from pyro_rfvi.distributions import Head
 from pyro_rfvi.evaluation import metrics
 from pyro_rfvi.runtime.modes import seeded
 from pyro_rfvi.training import Trainer, prepare
-from pyro_rfvi.training.recipes import auto_classes
+from pyro_rfvi.training.recipes import auto
 
 from ..running import Row
 from . import rivals
@@ -22,8 +22,8 @@ from .tasks import Task
 
 AUTO, BY_ENTROPY, MAP_AS_AUTO = "auto", "without the joint score: entropy", "MAP, given auto's calibration and score"
 ABLATIONS = {
-    "without the trajectory prior": auto_classes.on_corruptions,
-    "without the input contexts": auto_classes.on_the_trajectory,
+    "without the trajectory prior": auto.on_corruptions,
+    "without the input contexts": auto.on_the_trajectory,
 }
 OURS = (AUTO, *ABLATIONS, BY_ENTROPY, MAP_AS_AUTO)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...likelihoods import Likelihood
-from . import auto_classes, auto_values
+from . import auto, auto_values
 from .base import Recipe
 from .papers import RECIPES
 
@@ -15,7 +15,7 @@ def resolve(method: str | Recipe, likelihood: Likelihood) -> Recipe:
     if isinstance(method, Recipe):
         return method
     if method == "auto":
-        return auto_classes.AUTO if likelihood.is_discrete else auto_values.AUTO
+        return auto.AUTO if likelihood.is_discrete else auto_values.AUTO
     if method not in RECIPES:
         raise ValueError(f"method must be a Recipe or one of {['auto', *RECIPES]}, got {method!r}.")
     return replace(RECIPES[method], switch=0.5) if method == "rfvi" and not likelihood.is_discrete else RECIPES[method]
