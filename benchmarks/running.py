@@ -4,7 +4,6 @@ import ast
 import hashlib
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
@@ -20,10 +19,9 @@ from torch.utils.data import Dataset
 from pyro_rfvi import BNN, Recipe, contexts, evaluate, networks, priors, training
 from pyro_rfvi.models import Predictor
 from pyro_rfvi.runtime.modes import seeded
+from pyro_rfvi.saving.atomic import write_atomically
 
 from . import data
-
-CHECKPOINT_SECONDS = 60
 
 Row = dict[str, Any]
 Method = Callable[["Experiment", int], Predictor]
@@ -187,7 +185,6 @@ class Experiment:
         return self._resume(run.branch(replace(run.recipe, name=name, priors=build_priors))).finish(calibrate=False)
 
     def from_start(self, seed: int, recipe: Recipe, **options: Any) -> BNN:
-        """A whole run. Its priors are built again on resuming, so a reference must be `network(seed)`."""
         run = training.prepare(self.network(seed), self.train, method=recipe, **self.options(seed) | options)
         return self._resume(run).finish(calibrate=False)
 
@@ -198,29 +195,9 @@ class Experiment:
         return self.from_start(seed, Recipe(name, build_priors))
 
     def _resume(self, run: training.Trainer, until: int | None = None) -> training.Trainer:
-        """Go on from the run's checkpoint, if it has one, and write a new one every minute and at the end."""
-        file, until = self.path(f"{run.recipe.name}-{run.seed}.pt"), run.settings.epochs if until is None else until
-        if file.exists():
-            state = torch.load(file, "cpu", weights_only=False)
-            run.bnn.load_state_dict(state["weights"])
-            run.optim.set_state(state["optimizer"])
-            vars(run.trajectory).update(state["trajectory"])
-            run.epoch, run.step, run.bnn.history = state["progress"]
-        saved = time.monotonic()
-
-        def checkpoint(bnn: BNN, row: Row) -> None:
-            nonlocal saved
-            if run.epoch == until or time.monotonic() - saved > CHECKPOINT_SECONDS:
-                state = {
-                    "weights": bnn.state_dict(),
-                    "optimizer": run.optim.get_state(),
-                    "trajectory": {key: value for key, value in vars(run.trajectory).items() if key != "bnn"},
-                    "progress": (run.epoch, run.step, bnn.history),
-                }
-                _write(file, lambda partial: torch.save(state, partial))
-                saved = time.monotonic()
-
-        return run.run(until, progress=run.epoch < until, callback=checkpoint)
+        """Go on from the run's checkpoint, if it has one."""
+        run.resume(self.path(f"{run.recipe.name}-{run.seed}"))
+        return run.run(until, progress=run.epoch < (run.max_epochs if until is None else until))
 
     def score(self, model: Predictor) -> Row:
         """The test scores, then the same as `calibrated_*` after calibrating on the validation rows."""
@@ -230,11 +207,7 @@ class Experiment:
         return {**raw, **calibrated, "kl_weight": model.recipe.get("kl_weight")}
 
     def cached(self, name: str, seed: int, compute: Callable[[], Row]) -> Row:
-        file = self.path(f"{name}-{seed}.json")
-        if not file.exists():
-            text = json.dumps(compute(), indent=1)
-            _write(file, lambda partial: partial.write_text(text))
-        return json.loads(file.read_text())
+        return cached(self.path(f"{name}-{seed}.json"), compute)
 
     def row(self, name: str, method: Method, seed: int) -> Row:
         return self.cached(name, seed, lambda: self.score(method(self, seed)))
@@ -255,10 +228,11 @@ class Experiment:
         show(f"{title}, after calibration", rows, calibrated)
 
 
-def _write(file: Path, write: Callable[[Path], Any]) -> None:
-    """Replace a file in one move, so that an interruption leaves no half of it."""
-    write(file.with_suffix(".partial"))
-    file.with_suffix(".partial").replace(file)
+def cached(file: Path, compute: Callable[[], Row]) -> Row:
+    """Scores that are computed once, and kept in `file`."""
+    if not file.exists():
+        write_atomically(file, json.dumps(compute(), indent=1).encode())
+    return json.loads(file.read_text())
 
 
 def map_estimate(experiment: Experiment, seed: int) -> BNN:

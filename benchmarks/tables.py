@@ -1,6 +1,5 @@
 """`RFVIRegressor`'s one default on the UCI sets: the standard splits, gaps, extrapolation and an ablation."""
 
-import json
 import math
 import statistics
 import time
@@ -19,8 +18,9 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
 
 from pyro_rfvi import contexts, priors
+from pyro_rfvi.distributions import Head
 from pyro_rfvi.estimators import RFVIRegressor
-from pyro_rfvi.training.recipes import auto_values
+from pyro_rfvi.training.recipes import Run, auto
 
 from . import data, running
 from .running import Row
@@ -43,15 +43,14 @@ SHIFTED_COLUMNS = (1, 5)
 class _Isotropic(priors.IsotropicPrior):
     """With gradients through the variance too, as the trajectory prior has."""
 
-    def pair(self, head: Any, points: contexts.Points) -> Any:
+    stackable = True
+
+    def pair(self, head: Head, points: contexts.Points) -> Any:
         return head.at(points.features), self.distribution(points)
 
 
-def _isotropic(run: Any) -> list[priors.Prior]:
-    return [_Isotropic(contexts.Redrawn(), auto_values.KL_WEIGHT, std=1.0)]
-
-
-_isotropic.stacks = True
+def _isotropic(run: Run) -> list[priors.Prior]:
+    return [_Isotropic(contexts.Redrawn(), auto.REDRAWN_KL_WEIGHT, std=1.0)]
 
 
 def ours(method: Any, train: Table, test: Table, familiar: np.ndarray | None = None) -> Row:
@@ -91,7 +90,7 @@ def _scores(y: np.ndarray, log_prob: np.ndarray, mean: np.ndarray, low: np.ndarr
 
 METHODS: dict[str, Callable[..., Row]] = {
     "auto": partial(ours, "auto"),
-    "no-trajectory": partial(ours, replace(auto_values.AUTO, name="no-trajectory", priors=_isotropic)),
+    "no-trajectory": partial(ours, replace(auto.VALUES, name="no-trajectory", priors=_isotropic)),
     "no-input-contexts": partial(ours, "rfvi"),
     "no-prior": partial(ours, "map"),
     "gp": exact_gp,
@@ -121,12 +120,11 @@ TASKS = {
 
 def score(folder: Path | None, results: Path, task: str, name: str, part: int, method: str) -> Row:
     """One fit's scores, which are kept on disk. `part` is the split's number or the column's."""
-    file = results / "tables" / f"{task}-{name}-{part}-{method}.json"
-    if not file.exists():
-        row = {key: float(value) for key, value in METHODS[method](*TASKS[task](folder, name, part)).items()}
-        file.parent.mkdir(parents=True, exist_ok=True)
-        running._write(file, lambda path: path.write_text(json.dumps(row)))
-    return json.loads(file.read_text())
+
+    def compute() -> Row:
+        return {key: float(value) for key, value in METHODS[method](*TASKS[task](folder, name, part)).items()}
+
+    return running.cached(results / "tables" / f"{task}-{name}-{part}-{method}.json", compute)
 
 
 def main(

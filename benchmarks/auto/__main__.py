@@ -1,8 +1,8 @@
 """Run the tasks, and print for each a table of "auto", the best rival for each column, and the ablation."""
 
-import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +10,7 @@ import typer
 from .. import running
 from ..running import Row
 from .contest import AUTO, OURS, Contest
-from .tasks import TASKS
+from .tasks import TASKS, Task
 
 TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "sets": "`sets(0.9)`", "flagged": "`is_novel(0.05)`"}
 
@@ -56,12 +56,12 @@ def main(
 ) -> None:
     """`fit(method="auto")` against MAP, laplace-torch, vbll, SNGP and the post-hoc scores, on a CPU."""
     for name, build in running.choose(TASKS, tasks).items():
-        files = [results / "auto" / f"{name}-{seed}" / "scores.json" for seed in range(seeds)]
-        for seed, file in enumerate(files):
-            if not file.exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps(Contest(build(data), seed, file.parent).rows(), indent=1))
-        typer.echo(f"\n{name}, {seeds} seeds:\n\n{table([json.loads(file.read_text()) for file in files], everybody)}")
+        scores = [_scores(build, data, seed, results / "auto" / f"{name}-{seed}") for seed in range(seeds)]
+        typer.echo(f"\n{name}, {seeds} seeds:\n\n{table(scores, everybody)}")
+
+
+def _scores(build: Callable[[Path | None], Task], data: Path | None, seed: int, folder: Path) -> dict[str, Row]:
+    return running.cached(folder / "scores.json", lambda: Contest(build(data), seed, folder).rows())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """One seed of one task: train everybody, and score them alike."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from pyro_rfvi.runtime.modes import seeded
 from pyro_rfvi.training import Trainer, prepare
 from pyro_rfvi.training.recipes import auto
 
-from ..running import Row
+from ..running import Row, cached
 from . import rivals
 from .tasks import Task
 
@@ -29,13 +29,13 @@ OURS = (AUTO, *ABLATIONS, BY_ENTROPY, MAP_AS_AUTO)
 
 
 class Contest:
-    """The `folder` keeps the rivals' scores, so that a stopped contest does not train them again."""
+    """The `folder` keeps our runs and the rivals' scores, so that a stopped contest does not train them again."""
 
     def __init__(self, task: Task, seed: int, folder: Path) -> None:
         self.task, self.folder, self.options = task, folder, {**task.options, "seed": seed, "device": "cpu"}
         with seeded(seed, torch.device("cpu")):
             self.network = task.build()
-        self.run = prepare(self.network, task.train, **self.options)
+        self.run = prepare(self.network, task.train, **self.options).resume(folder / "phase-one")
         self.validation = self.run.splits.check_held_out()
         self.sets = {"validation": self.validation.data, "test": task.test, **task.foreign}
         self.y = self.run.whole.batches(task.test).targets()
@@ -43,23 +43,22 @@ class Contest:
     @torch.no_grad()
     def rows(self) -> dict[str, Row]:
         """Each contender's scores."""
-        plain, predictions = self._branch(None)
-        if not (file := self.folder / "rivals.json").exists():
-            file.write_text(json.dumps(self._rivals(plain, predictions)))
-        rows = {**json.loads(file.read_text()), MAP_AS_AUTO: self._ours(predictions)}
+        plain, predictions = self._branch("MAP", None)
+        rows = cached(self.folder / "rivals.json", partial(self._rivals, plain, predictions))
+        rows[MAP_AS_AUTO] = self._ours(predictions)
         for name, priors in ABLATIONS.items() if self.task.with_peers and not self.run.frozen else ():
-            rows[name] = self._ours(self._branch(priors)[1])
-        auto, predictions = self._branch(self.run.recipe.priors)
-        kept = [f.__name__ for prior in auto.bnn.priors for f in getattr(prior.context, "corruptions", ())]
+            rows[name] = self._ours(self._branch(name, priors)[1])
+        ours, predictions = self._branch(AUTO, self.run.recipe.priors)
+        kept = [f.__name__ for prior in ours.bnn.priors for f in getattr(prior.context, "corruptions", ())]
         rows[AUTO] = self._ours(predictions) | {"corruptions": kept}
         return rows | {BY_ENTROPY: self._detection({name: p.entropy for name, p in predictions.items()})}
 
-    def _branch(self, priors: Any) -> tuple[Trainer, dict[str, Any]]:
+    def _branch(self, name: str, priors: Any) -> tuple[Trainer, dict[str, Any]]:
         """A run that leaves "auto" where its priors begin, and its calibrated predictions."""
         self.run.run(until=self.run.switch_step // self.run.steps_per_epoch)
-        run = self.run.branch(replace(self.run.recipe, priors=priors)).run()
+        run = self.run.branch(replace(self.run.recipe, priors=priors)).resume(self.folder / name).run()
         bnn = run.finish()
-        return run, {name: bnn.predict(examples) for name, examples in self.sets.items()}
+        return run, {key: bnn.predict(examples) for key, examples in self.sets.items()}
 
     def _ours(self, predictions: Mapping[str, Any]) -> Row:
         p = predictions["test"]

@@ -1,7 +1,6 @@
 """Run the tasks, print a row for each rival, and fail if the default loses to any."""
 
 import hashlib
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -28,12 +27,8 @@ def code_digest() -> str:
 
 
 def score(contender: Callable[[Trial], Scores], trial: Trial, file: Path) -> Scores:
-    if not file.exists():
-        began = time.process_time()
-        scores = contender(trial) | {"seconds": time.process_time() - began}
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(scores))
-    return json.loads(file.read_text())
+    began = time.process_time()
+    return running.cached(file, lambda: contender(trial) | {"seconds": time.process_time() - began})
 
 
 def cell(metric: str, ours: list[Scores], theirs: list[Scores], harm: Harm) -> str:

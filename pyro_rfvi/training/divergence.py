@@ -9,12 +9,17 @@ PATIENCE = 10
 """A loss that is high for fewer steps than this is a spike."""
 
 
-def diverged(what: str) -> FloatingPointError:
+def _diverged(what: str) -> FloatingPointError:
     return FloatingPointError(f"{what}: lower lr, scale the inputs, or look for NaN in them.")
 
 
 def has_finite_weights(model: nn.Module) -> bool:
     return all(weight.isfinite().all() for weight in model.parameters())
+
+
+def check_weights(model: nn.Module, step: int) -> None:
+    if not has_finite_weights(model):
+        raise _diverged(f"The weights became NaN or infinite at step {step}")
 
 
 @dataclass
@@ -32,7 +37,7 @@ class LossWatch:
 
     def see(self, loss: float, step: int, num_priors: int) -> None:
         if not math.isfinite(loss):
-            raise diverged(f"The loss became {loss} at step {step}")
+            raise _diverged(f"The loss became {loss} at step {step}")
         is_sound = self.ceiling == -math.inf or step - self.sound_step <= PATIENCE
         if num_priors != self.num_priors and is_sound:  # a new objective begins
             self.ceiling, self.num_priors = max(self.ceiling, loss + 2 * max(abs(loss), 1)), num_priors
@@ -42,4 +47,4 @@ class LossWatch:
     def check_ending(self, step: int) -> None:
         """Raise if the loss was high throughout the last tenth of the run. Before that, it may yet come back."""
         if step - self.sound_step >= max(PATIENCE, step / 10):
-            raise diverged(f"The loss shot up at step {self.sound_step + 1} and never came back")
+            raise _diverged(f"The loss shot up at step {self.sound_step + 1} and never came back")

@@ -13,7 +13,7 @@ from ..data.batches import Batches
 from ..data.examples import Examples
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
-from .splits import MAX_VALIDATION, Splits, block_strata
+from .splits import MAX_VALIDATION, Splits, block_strata, stratified_order
 from .trainer import Trainer
 
 MIN_FOLDS = 5
@@ -49,16 +49,14 @@ def fold(strata: Tensor, blocks: Tensor, number: int, count: int, generator: tor
     if len(sizes) < 2:
         raise ValueError("All the rows are of one group, so none can be held out: pass finer groups=, or none.")
     count = min(count, len(sizes))
-    order = torch.randperm(len(sizes), generator=generator, device="cpu")
-    for key in (-sizes, block_strata(blocks, strata)):
-        order = order[key[order].argsort(stable=True)]
+    order = stratified_order(block_strata(blocks, strata) * len(blocks) - sizes, generator)  # large blocks first
     place = order.argsort()[blocks]
     folds = _deal(sizes[order], count)[place]
     loads, is_inside = folds.bincount(), folds == number % count
     dealt = place.argsort(stable=True)
     kept, held = dealt[~is_inside[dealt]], dealt[is_inside[dealt]]
     smallest, largest = int(loads.min()), int(loads.max())
-    if len(sizes) == len(blocks):  # a row that is left over has no twin, and so can be trained on
+    if len(sizes) == len(blocks):  # a row that is left over has no copy, and so can be trained on
         kept, held = torch.cat([kept, held[smallest:]]), held[:smallest]
     elif largest - smallest <= max(smallest // 10, int(sizes.min())) and 2 * smallest > largest:
         kept = kept[torch.randperm(len(kept), generator=generator, device="cpu")[: len(blocks) - largest]]
@@ -82,7 +80,7 @@ def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits], ordered: bo
         splits = splits[:1]
         raw, y = ensemble.read(splits[0].check_held_out().shard)
     else:
-        raw, y = out_of_fold(ensemble, splits)
+        raw, y = _out_of_fold(ensemble, splits)
     held_out = [split.check_held_out() for split in splits]
     weights, groups = _as_read(held_out, "weights"), _as_read(held_out, "groups")
     scores = ensemble.calibrate_on(raw, y, weights=weights, groups=groups).calibration(raw).log_prob(y).cpu()
@@ -95,7 +93,7 @@ def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
     return None if parts[0] is None else torch.cat(parts)
 
 
-def out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Prediction, Tensor]:
+def _out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Prediction, Tensor]:
     """Each held-out row's prediction by the member that never saw it, with all members' features, and the targets."""
     held_out = [split.check_held_out().shard for split in splits]
     own = Prediction.concatenate(

@@ -34,10 +34,10 @@ def last_layer_of(bnn: BNN) -> BNN:
     """A model whose inputs are `bnn`'s features, and which shares everything else with it."""
     # The real likelihood joins afterwards, since the constructor would move it to the default device.
     with seeded(0, torch.device("cpu")):
-        twin = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
-    for name in ("likelihood", "posterior", "calibration", "bayesian", "has_outside_likelihood"):
-        setattr(twin, name, getattr(bnn, name))
-    return twin
+        last = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
+    last.likelihood, last.posterior, last.calibration = bnn.likelihood, bnn.posterior, bnn.calibration
+    last.bayesian, last.has_outside_likelihood = bnn.bayesian, bnn.has_outside_likelihood
+    return last
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class CachedSplits(Splits):
         return cls(train, validation, splits.sample_rows, stats, sample_stats, objection=splits.objection)
 
     def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
-        (raw, y), (familiar, familiar_y) = model.read(held_out.data), model.read(self.sample.data)
-        raw, familiar = (
+        (raw, y), (sample, sample_y) = model.read(held_out.data), model.read(self.sample.data)
+        raw, sample = (
             replace(raw, channel_stats=self.validation_stats),
-            replace(familiar, channel_stats=self.sample_stats),
+            replace(sample, channel_stats=self.sample_stats),
         )
         groups = repeats.blocks(held_out) if held_out.groups is None else held_out.groups
         discriminant = model.calibration.with_discriminant
-        model.calibrate_on(raw, y, (familiar, familiar_y), None, discriminant, held_out.weights, groups, widen)
+        model.calibrate_on(raw, y, (sample, sample_y), None, discriminant, held_out.weights, groups, widen)
 
 
 def _read(bnn: BNN, examples: Examples, chosen: Tensor) -> tuple[Tensors, Tensor | None]:

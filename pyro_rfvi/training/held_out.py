@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..calibration.scaling import LOG_SCALE_STD
+from ..likelihoods import Likelihood
 
 GRID = 0.2
 """The spacing of the log temperatures that are tried."""
 
 
 def weighted_nll(
-    likelihood: Any, f: Tensor, y: Tensor, weights: Tensor | None, scale: float = 1.0
+    likelihood: Likelihood, f: Tensor, y: Tensor, weights: Tensor | None, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Σ w · NLL and Σ w for outputs f, where w is a row's weight times its class's."""
     y = likelihood.conform(y, f)
@@ -35,11 +35,11 @@ class HeldOutOutputs:
     :param gather: gives what each process that holds some of the rows has found.
     """
 
-    likelihood: Any
+    likelihood: Likelihood
     f: Tensor
     y: Tensor
     weights: Tensor | None
-    gather: Callable[[Any], list[Any]] = lambda found: [found]
+    gather: Callable[[list[float]], list[list[float]]] = lambda found: [found]
 
     def nll(self, scale: float = 1.0) -> float:
         """The weighted mean, at a temperature or a factor on the noise."""

@@ -1,7 +1,6 @@
 """Dividing the data so that every class, or every bin of a regression's targets, has its share."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,16 +10,17 @@ from torch import Tensor
 from ..data import repeats
 from ..data.examples import Examples, Stream
 from ..data.weights import effective
-from ..likelihoods import Categorical, Likelihood
+from ..likelihoods import Likelihood
 from ..models import Predictor
 
 MAX_VALIDATION = 5000
 
 OPTIMISM = 5.0
-"""A state that n rows chose fits them better than new rows, by about this much over n of its standard deviation."""
+"""A regression's errors on the n rows that chose its state are too small, so its intervals widen by 1 + 5 / n."""
 MIN_GROUPS = 19
 """The fewest held-out groups that can set a threshold at 5%. Up to a fifth of the rows are held out to reach them."""
 STRETCHES = 4
+"""How many groups the held-out rows form if they are in order of time."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,14 @@ class Splits:
     """The data of a run. `sample_rows` are rows of `train` that cover the classes, for snapshots and for novelty.
 
     :param objection: why `validation` must not be calibrated on, if so.
+    :param chose_model: whether early stopping chose the model's state by `validation`.
     """
 
     train: Examples
     validation: Examples | None
     sample_rows: Tensor
     objection: str | None = field(default=None, kw_only=True)
+    chose_model: bool = field(default=False, kw_only=True)
 
     @classmethod
     def of(
@@ -70,9 +72,8 @@ class Splits:
     def sample(self) -> Examples:
         return self.train.sample(self.sample_rows)
 
-    def map(self, function: Callable[[Examples], Examples]) -> "Splits":
-        validation = None if self.validation is None else function(self.validation)
-        return Splits(function(self.train), validation, self.sample_rows, objection=self.objection)
+    def to(self, like: Tensor) -> "Splits":
+        return replace(self, train=self.train.to(like), validation=self.validation and self.validation.to(like))
 
     def check_held_out(self) -> Examples:
         if self.objection is not None:
@@ -87,12 +88,12 @@ class Splits:
     def calibrate(self, model: Predictor) -> None:
         held_out = self.check_held_out()
         size = len(held_out) if held_out.weights is None else effective(held_out.weights).sum().item()
-        is_optimistic = "best_epoch" in model.recipe and not model.likelihood.is_discrete
+        is_optimistic = self.chose_model and not model.likelihood.is_discrete
         self._fit_calibration(model, held_out, 1 + OPTIMISM / size if is_optimistic else 1.0)
 
     def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
-        own, familiar = held_out.own_part, self.sample.shard
-        model.calibrate(held_out.shard, familiar=familiar, sample_weight=own.weights, groups=own.groups, widen=widen)
+        own, sample = held_out.own_part, self.sample.shard
+        model.calibrate(held_out.shard, familiar=sample, sample_weight=own.weights, groups=own.groups, widen=widen)
 
 
 def stratified_split(
@@ -115,6 +116,12 @@ def ordered_split(size: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
     """The rows to train on, and about `size` rows to hold out: those of the blocks that end last."""
     ends = _largest(torch.arange(len(blocks), device="cpu"), blocks)
     return _hold_out(ends.argsort(descending=True)[:-1], size, blocks)
+
+
+def stratified_order(strata: Tensor, generator: torch.Generator) -> Tensor:
+    """All the indices, stratum after stratum, and at random within each."""
+    shuffled = torch.randperm(len(strata), generator=generator, device="cpu")
+    return shuffled[strata[shuffled].argsort(stable=True)]
 
 
 def block_strata(blocks: Tensor, strata: Tensor) -> Tensor:
@@ -157,7 +164,7 @@ def _split(
 ) -> tuple[Tensor, Tensor]:
     if ordered:
         kept, held = ordered_split(size, blocks)
-        if isinstance(likelihood, Categorical) and (late := set(strata[held].tolist()) - set(strata[kept].tolist())):
+        if likelihood.is_multiclass and (late := set(strata[held].tolist()) - set(strata[kept].tolist())):
             warnings.warn(
                 f"Classes {sorted(late)} occur only in the last rows, which ordered=True holds out, so they will not "
                 "be learned. Are the rows in order of time?",
@@ -165,7 +172,7 @@ def _split(
             )
         return kept, held
     kept, held = stratified_split(strata, size, generator, blocks)
-    if len(held) or isinstance(likelihood, Categorical):
+    if len(held) or likelihood.is_multiclass:
         return kept, held
     return stratified_split(torch.zeros_like(strata), size, generator, blocks)  # unlike a class, a bin can be spared
 
@@ -190,8 +197,7 @@ def _largest(values: Tensor, kinds: Tensor) -> Tensor:
 
 def _random_ranks(strata: Tensor, generator: torch.Generator, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """For blocks of these sizes: the rows before each in a random order of its stratum, and that stratum's rows."""
-    shuffled = torch.randperm(len(strata), generator=generator, device="cpu")
-    order = shuffled[strata[shuffled].argsort(stable=True)]
+    order = stratified_order(strata, generator)
     totals = strata.repeat_interleave(sizes).bincount()
     before = sizes[order].cumsum(0)[order.argsort()] - sizes
     return before - (totals.cumsum(0) - totals)[strata], totals[strata]

@@ -1,8 +1,10 @@
 """One optimiser step, in parts if the batch is large, and together with the other processes if there are any."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from pyro import poutine
 from pyro.infer import SVI, TraceMeanField_ELBO
 from pyro.infer.util import torch_item
@@ -18,6 +20,27 @@ from ..runtime import distributed
 
 MIN_RECORDED_STEPS = 500
 """Below this, recording the ELBO costs more time than it saves."""
+
+
+@dataclass
+class PartOfEpoch:
+    """The steps that an epoch has had so far, their summed loss, and the generators' states after them, by device."""
+
+    lr: float
+    steps: int = 0
+    loss: float = 0.0
+    random: dict[str, Tensor] = field(default_factory=dict)
+
+    def note_random(self, device: torch.device) -> None:
+        self.random = self.random | {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            self.random[device.type] = torch.get_device_module(device).get_rng_state(device)
+
+    def restore_random(self, device: torch.device) -> None:
+        if "cpu" in self.random:
+            torch.set_rng_state(self.random["cpu"])
+        if device.type != "cpu" and device.type in self.random:
+            torch.get_device_module(device).set_rng_state(self.random[device.type], device)
 
 
 class Stepper:
@@ -65,6 +88,5 @@ class Stepper:
 
 def _is_small(bnn: BNN) -> bool:
     """Whether Python's share of a step is worth saving. Recording is automatic only on the CPU, where it is tested."""
-    is_plain = bnn.compiler is None and bnn.posterior.loc.is_cpu
-    trained = [parameter for parameter in bnn.parameters() if parameter.requires_grad]
-    return is_plain and sum(p.numel() for p in trained) < 500_000
+    size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
+    return bnn.compiler is None and bnn.device.type == "cpu" and size < 500_000

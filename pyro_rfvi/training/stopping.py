@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +43,9 @@ class EarlyStopping:
 
     def __post_init__(self) -> None:
         self._live: dict[str, Tensor] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def watch(self, bnn: BNN) -> None:
         """Find the tensors that training changes. Those that were frozen until now join as they are."""

@@ -1,10 +1,11 @@
 """The training loop: `SVI` steps, with the snapshots and the switch to the priors at their times."""
 
 import copy
+import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -20,12 +21,13 @@ from ..distributions import Head
 from ..models import BNN
 from ..runtime import distributed
 from ..runtime.modes import seeded
-from ..saving.container import PathLike
+from ..saving import state as module_state
+from ..saving.container import PathLike, to_json
 from ..trajectory import Trajectory
 from . import frozen
+from .checkpoint import fingerprint
 from .checkpoint.file import Checkpoint
-from .checkpoint.progress import PartOfEpoch
-from .divergence import LossWatch, diverged, has_finite_weights
+from .divergence import LossWatch, check_weights
 from .held_out import HeldOutOutputs
 from .info import FitInfo
 from .linear_probe import probes
@@ -33,10 +35,10 @@ from .recipes import Recipe, resolve
 from .selection import Selection
 from .settings import Settings
 from .splits import Splits
-from .steps import Stepper
+from .steps import PartOfEpoch, Stepper
 from .stopping import STRETCH, EarlyStopping
 
-Callback = Callable[[BNN, dict[str, float]], Any]
+Callback = Callable[[BNN, dict[str, float]], object]
 
 
 class Trainer:
@@ -49,9 +51,6 @@ class Trainer:
         bayesian = run.run().finish()
     """
 
-    runs: Sequence["Trainer"] = ()
-    """The runs that this one steps together, if any."""
-
     def __init__(self, bnn: BNN, recipe: Recipe, settings: Settings, splits: Splits, info: FitInfo) -> None:
         self.recipe, self.settings, self.info = recipe, settings, info
         self.seed, self.augment = info.seed, info.augment
@@ -59,10 +58,13 @@ class Trainer:
         # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
         self.whole, self.splits = bnn, splits
         self.data: Splits
-        if self.frozen and recipe.on_features and info.augment is None and not isinstance(splits.train, Stream):
+        self.is_cached = (
+            self.frozen and recipe.on_features and info.augment is None and not isinstance(splits.train, Stream)
+        )
+        if self.is_cached:
             self.bnn, self.data = frozen.last_layer_of(bnn), frozen.CachedSplits.through(bnn, splits)
         else:
-            self.bnn, self.data = bnn, splits.map(lambda examples: examples.to(bnn.posterior.loc))
+            self.bnn, self.data = bnn, splits.to(bnn.posterior.loc)
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
         self.stopping = EarlyStopping(settings.epochs)
         self.max_epochs = settings.epochs * (STRETCH if settings.open_ended and self.keeps_best else 1)
@@ -71,7 +73,7 @@ class Trainer:
         self.trajectory = Trajectory(self.bnn)
         self.epoch = self.step = 0
         self.part: PartOfEpoch | None = None
-        self.watch = LossWatch()
+        self.watch, self.is_at_rest = LossWatch(), False
         self.checkpoint: Checkpoint | None = None
         self._stepper: Stepper | None = None
         least = distributed.world_size() * settings.accumulate
@@ -107,10 +109,16 @@ class Trainer:
 
     def resume(self, folder: PathLike | None) -> Self:
         """Go to where the folder's checkpoint is, if it has one, and keep the run there from now on."""
-        if folder is not None:
-            if self.step:
-                raise ValueError(f"Only a new run can resume, and this one is at step {self.step}: prepare another.")
-            self.checkpoint = Checkpoint(self, folder)
+        if folder is None:
+            return self
+        if self.step and self.bnn.priors:
+            raise ValueError(f"Only a run in phase I can resume, and this one is at step {self.step}: prepare another.")
+        stops_by = self.max_epochs if self.keeps_best else None
+        with self._seeded():
+            facts = fingerprint.of_run(
+                self.whole, self.recipe, self.settings, self.splits, self.info, stops_by, self.is_cached
+            )
+        self.checkpoint = Checkpoint(self, folder, facts)
         return self
 
     def run(self, until: int | None = None, progress: bool = False, callback: Callback | None = None) -> Self:
@@ -127,15 +135,19 @@ class Trainer:
             self.checkpoint.keeping() if self.checkpoint else nullcontext(),
         ):
             while self.epoch < last and not self.is_over:
-                with self._naming_the_step():
+                try:
                     row = self._run_epoch(bar)
-                self.whole.history.append(row)
+                except (ValueError, RuntimeError) as error:
+                    check_weights(self.bnn, self.step)  # divergence may first show as another error
+                    error.add_note(f"Training stopped at step {self.step}, in epoch {self.epoch + 1}.")
+                    raise
+                models = self._add_to_history(row)
                 bar.set_postfix({name: row[name] for name in ("phase", "loss", "validation_nll") if name in row}, False)
+                self.is_at_rest = True
                 if callback is not None:
-                    self._set_at_rest(True)
-                    callback(self.whole, row)
-                if self.checkpoint:
-                    self.checkpoint.rest()
+                    for model in models:
+                        callback(model, model.history[-1])
+                self._rest()
             bar.total = self.step
         return self
 
@@ -149,36 +161,97 @@ class Trainer:
                 f"A run can branch only before its priors begin, at step {self.switch_step}; it is at {self.step}."
             )
         recipe = resolve(recipe, self.bnn.likelihood)
-        if self.bnn is not self.whole and not recipe.on_features:
+        if self.is_cached and not recipe.on_features:
             raise ValueError(f"This run is on cached features, and {recipe.name} needs inputs: prepare a run for it.")
         if recipe.priors is not None and type(self.bnn.posterior) is not recipe.posterior:
             raise ValueError(
                 f"This run's posterior is a {type(self.bnn.posterior).__name__}, and {recipe.name} needs a "
                 f"{recipe.posterior.__name__}: prepare the run with that method, and branch the others from it."
             )
-        twin = copy.deepcopy(self)
-        twin.recipe = recipe
-        twin.bnn.weight_noise = recipe.weight_noise
-        return twin
+        branch = copy.deepcopy(self)
+        branch.recipe, branch.bnn.weight_noise = recipe, recipe.weight_noise
+        return branch
 
     def finish(self, calibrate: bool = True) -> BNN:
         """The model, in eval mode and calibrated on the validation data. Early stopping's is in its best state."""
         if self.keeps_best and self.stopping.best:
             self.stopping.restore_best(self.bnn)
-            for model in (self.whole, self.bnn):
-                model.add_to_recipe({"best_epoch": self.stopping.best_epoch})
+            self.note_best_epoch(self.stopping.best_epoch)
         self.bnn.calibration.with_discriminant = self.recipe.discriminant
         if calibrate:
             with self._seeded():
                 self.data.calibrate(self.bnn)
-        self.whole.add_to_recipe({"method": self.recipe.name, **asdict(self.settings), "seed": self.seed})
+        priors = [prior.describe() for prior in self.whole.priors]
+        self.whole.add_to_recipe(
+            {
+                "method": self.recipe.name,
+                "switch": self.recipe.switch,
+                "snapshots": self.recipe.snapshots,
+                "posterior": type(self.whole.posterior).__name__,
+                "discriminant": self.recipe.discriminant,
+                "priors": json.loads(to_json(priors)),  # as a saved file gives them back
+                **asdict(self.settings),
+                "seed": self.seed,
+            }
+        )
         return self.whole.eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the run has come, as dicts and lists of plain values and of tensors, which are not copies."""
+        tensors, kinds = module_state.collect(self.bnn)
+        return {
+            "model": {"epoch": self.epoch, "step": self.step, "tensors": tensors, "kinds": kinds},
+            "priors": [prior.state_dict() for prior in self.bnn.priors] or None,
+            "optimizer": self.optim.get_state(),
+            "trajectory": self.trajectory.state_dict(),
+            "history": self.whole.history,
+            "part": self.part and asdict(self.part),
+            "watch": asdict(self.watch),
+            "stopping": self.stopping.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go to the `state` of a run that was prepared alike. The recipe builds its priors from the loaded model."""
+        model = state["model"]
+        if model["step"] < self.step:
+            raise ValueError(
+                f"This run is at step {self.step}, and cannot go back to {model['step']}: prepare another."
+            )
+        self.epoch, self.step = model["epoch"], model["step"]
+        module_state.restore(self.bnn, model["tensors"], **model["kinds"], assign=False)
+        self.optim.set_state(state["optimizer"])
+        self.trajectory.load_state_dict(state["trajectory"])
+        self.whole.history[:] = state["history"]
+        self.part = state["part"] and PartOfEpoch(**state["part"])
+        self.watch = LossWatch(**state["watch"])
+        self.stopping = replace(self.stopping, **copy.deepcopy(state["stopping"]))
+        if state["priors"] is not None and not self.bnn.priors:
+            self._begin_epoch()  # for the modes that `_run_epoch` builds them in
+            with self._seeded(), _unchecked():
+                self.begin_priors()
+        for prior, saved in zip(self.bnn.priors, state["priors"] or (), strict=False):
+            prior.load_state_dict(saved, strict=False)  # a checkpoint leaves frozen networks out
+
+    def begin_priors(self) -> None:
+        """The switch to phase II."""
+        self.whole.set_priors(*self.recipe.priors(self) if self.recipe.priors else ())
+        self.bnn.set_priors(*self.whole.priors)
+
+    def take_snapshot(self) -> None:
+        distributed.copy_from_first(self.bnn.backbone.buffers())
+        self.trajectory.record(self.data.sample.shard)
+
+    def note_best_epoch(self, epoch: int) -> None:
+        """Record that the validation data chose the model's state, which calibration must allow for."""
+        self.whole.add_to_recipe({"best_epoch": epoch})
+        self.splits, self.data = replace(self.splits, chose_model=True), replace(self.data, chose_model=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stepper": None, "checkpoint": None}
 
     def _begin_epoch(self) -> None:
         """Set the modes, and take in what a callback has changed."""
-        if self.bnn is not self.whole and (
-            not frozen.is_frozen(self.whole, True) or self.whole.priors != self.bnn.priors
-        ):
+        if self.is_cached and (not frozen.is_frozen(self.whole, True) or self.whole.priors != self.bnn.priors):
             raise ValueError(
                 "This run is on a frozen backbone's cached features, so its backbone and priors cannot change: "
                 "leave part of the backbone trainable, or pass the priors in a Recipe."
@@ -195,12 +268,11 @@ class Trainer:
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
         if self.step == 0 and (selection := self._selection()):
-            self._set_at_rest(False)
+            self.is_at_rest = False
             with self._seeded(), _unchecked():
                 self._offer_untrained(selection)
         switch, snapshots = self.switch_step, self.snapshot_steps
-        part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
-        self.part = part
+        part = self.part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
         with self._seeded(self.epoch):
             batches = self.data.train.shuffled_parts(self.settings.batch_size)
@@ -209,23 +281,25 @@ class Trainer:
                 pass
             part.restore_random(self.bnn.device)
             for (x, y), share in batches:
-                self._set_at_rest(False)
+                self.is_at_rest = False
                 if self.step >= switch and self.recipe.priors is not None and not self.bnn.priors:
                     with self.checkpoint.switching() if self.checkpoint else nullcontext(), self._seeded():
-                        self._begin_priors()
+                        self.begin_priors()
                 part.loss += self._take_step(x, y, share)
                 part.steps += 1
                 if self.step in snapshots:
-                    self._take_snapshot()
+                    self.take_snapshot()
                 bar.update()
-                if self.checkpoint:
-                    self.checkpoint.rest()
+                self._rest()
             return self._end_epoch(part)
 
     def _take_step(self, x: Inputs, y: Tensor, share: float) -> float:
         if self.augment is not None:
             x = self.augment(self.bnn.as_inputs(x))
-        loss = self._current_stepper()(x, y, share)
+        if self._stepper is None or self._stepper.priors != self.bnn.priors:
+            self._stepper = None  # the old DDP wrapper must let go of the parameters first
+            self._stepper = Stepper(self.bnn, self.optim, self.settings.accumulate, self.num_steps)
+        loss = self._stepper(x, y, share)
         self.step += 1
         if self.keeps_best:
             self.stopping.follow(self.step)
@@ -233,7 +307,7 @@ class Trainer:
         return loss
 
     def _end_epoch(self, part: PartOfEpoch) -> dict[str, float]:
-        self._set_at_rest(False)
+        self.is_at_rest = False
         loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
         distributed.copy_from_first(self.bnn.backbone.buffers())
         row = {"epoch": self.epoch + 1, "phase": 2 if self.bnn.priors else 1, "lr": part.lr, "loss": loss}
@@ -244,7 +318,7 @@ class Trainer:
         self.epoch, self.part = self.epoch + 1, None
         if self.is_over:
             self.watch.check_ending(self.step)
-            self._check_weights()
+            check_weights(self.bnn, self.step)
         return row
 
     def _selection(self) -> Selection | None:
@@ -260,51 +334,22 @@ class Trainer:
         """
         if self.info.head_fits:
             selection.offer(0)
-        elif self.bnn is not self.whole and not self.info.member:
+        elif self.is_cached and not self.info.member:
             selection.offer_path(probes(self.bnn, self.data.train))
 
-    def _set_at_rest(self, value: bool) -> None:
-        """Say whether the run's state is whole, so that a checkpoint could be written from it."""
-        if self.checkpoint:
-            self.checkpoint.is_at_rest = value
+    def _add_to_history(self, row: dict[str, float]) -> list[BNN]:
+        """Give an epoch's row to the user's models, and return those."""
+        self.whole.history.append(row)
+        return [self.whole]
 
-    @contextmanager
-    def _naming_the_step(self) -> Iterator[None]:
-        """Divergence may first show as another error, in a snapshot, a prior or the validation."""
-        try:
-            yield
-        except (ValueError, RuntimeError) as error:
-            self._check_weights()
-            error.add_note(f"Training stopped at step {self.step}, in epoch {self.epoch + 1}.")
-            raise
-
-    def _check_weights(self) -> None:
-        if not has_finite_weights(self.bnn):
-            raise diverged(f"The weights became NaN or infinite at step {self.step}")
-
-    def _current_stepper(self) -> Stepper:
-        if self._stepper is None or self._stepper.priors != self.bnn.priors:
-            self._stepper = None  # the old DDP wrapper must let go of the parameters first
-            self._stepper = Stepper(self.bnn, self.optim, self.settings.accumulate, self.num_steps)
-        return self._stepper
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_stepper": None, "checkpoint": None}
-
-    def _begin_priors(self) -> None:
-        assert self.recipe.priors is not None
-        self.whole.set_priors(*self.recipe.priors(self))
-        self.bnn.set_priors(*self.whole.priors)
-
-    def _repeat_switch(self) -> None:
-        """Build the priors in the modes, and from the random numbers, that `_run_epoch` builds them in."""
-        self._begin_epoch()
-        with self._seeded(), _unchecked():
-            self._begin_priors()
-
-    def _take_snapshot(self) -> None:
-        distributed.copy_from_first(self.bnn.backbone.buffers())
-        self.trajectory.record(self.data.sample.shard)
+    def _rest(self) -> None:
+        """Let the checkpoint write. Within an epoch, several processes differ in random numbers and statistics."""
+        if self.checkpoint is None or (self.part is not None and distributed.world_size() > 1):
+            return
+        if self.part is not None:
+            self.part.note_random(self.bnn.device)
+        self.is_at_rest = True
+        self.checkpoint.rest(within_epoch=self.part is not None, is_sound=self.watch.sound_step == self.step)
 
     def _nll(self, examples: Examples) -> float:
         batches = self.bnn.batches(examples.shard)

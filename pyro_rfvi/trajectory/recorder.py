@@ -1,25 +1,30 @@
 """Phase I of R-FVI: statistics of the features and the last layer along the training trajectory."""
 
+from dataclasses import asdict
 from functools import reduce
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ..data import batches as datasets
+from ..data.batches import Batches, Data
+from ..guides import Point
+from ..likelihoods import Likelihood
 from ..likelihoods.grouping import Grouping
 from .prototypes import Prototypes
+
+_STATISTICS = ("sightings", "means", "variance", "weight_mean", "weight_variance")
 
 
 class Network(Protocol):
     """What a trajectory reads from a `BNN`."""
 
-    likelihood: Any
-    posterior: Any
+    likelihood: Likelihood
+    posterior: Point
 
-    def batches(self, data: Any) -> datasets.Batches: ...
+    def batches(self, data: Data) -> Batches: ...
 
-    def features(self, x: Any) -> Tensor: ...
+    def features(self, x: Data) -> Tensor: ...
 
 
 class Trajectory:
@@ -50,7 +55,7 @@ class Trajectory:
         self.sightings = self.means = self.variance = self.weight_mean = self.weight_variance = zero
 
     @torch.no_grad()
-    def record(self, data: datasets.Data) -> None:
+    def record(self, data: Data) -> None:
         """Take a snapshot, by one eval-mode pass over `data`: the training set, or a sample that covers its classes."""
         batches = self.bnn.batches(data)
         grouping = self.grouping or self.bnn.likelihood.grouping(batches.targets, self.bins)
@@ -79,7 +84,19 @@ class Trajectory:
         prototypes = Prototypes(self.means[self.sightings > 0], self.variance, are_classes, temperature)
         return prototypes.to(self.bnn.posterior.loc)
 
-    def _feature_moments(self, batches: datasets.Batches, grouping: Grouping) -> tuple[Tensor, Tensor, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
+        """All that the snapshots gave, as tensors and numbers that `torch.load(weights_only=True)` reads."""
+        statistics = {name: getattr(self, name) for name in _STATISTICS}
+        grouping = self.grouping and asdict(self.grouping)
+        return {"bins": self.bins, "num_snapshots": self.num_snapshots, "grouping": grouping, **statistics}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.bins, self.num_snapshots = state["bins"], state["num_snapshots"]
+        self.grouping = state["grouping"] and Grouping(**state["grouping"])
+        for name in _STATISTICS:
+            setattr(self, name, state[name].cpu())
+
+    def _feature_moments(self, batches: Batches, grouping: Grouping) -> tuple[Tensor, Tensor, Tensor]:
         """Eq. 7: the counts (K,), the means (K, H) and the variance within groups (H,)."""
         counts = self.variance.new_zeros(grouping.size)
         sums = self.variance.new_zeros(grouping.size, self.bnn.posterior.loc.shape[1] - 1)

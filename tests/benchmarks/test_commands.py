@@ -22,6 +22,7 @@ from benchmarks.auto.tasks import TASKS, Task
 from pyro_rfvi import Recipe, networks, priors
 from pyro_rfvi.models.batch_norm import TrainingRowsOnly
 from pyro_rfvi.training import Trainer
+from pyro_rfvi.training.checkpoint import file as checkpoint
 from tests.toys import blobs
 
 TINY = {
@@ -111,8 +112,8 @@ def test_fashion_learns_and_resumes_from_its_scores(command, monkeypatch, tmp_pa
     assert 1 / 3 < ours < printed <= 1
 
     forbid_training(monkeypatch)
-    for checkpoint in tmp_path.glob("*/*.pt"):
-        checkpoint.unlink()
+    for file in tmp_path.glob("*/*/checkpoint.safetensors"):
+        file.unlink()
     assert command(fashion, seeds=2) == tables
     with pytest.raises(pytest.fail.Exception, match="trained again"):
         command(fashion, lr=0.02)
@@ -190,7 +191,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(folder, tmp_path, monkeypatc
             raise InterruptedError
         return run_epoch(run, *arguments)
 
-    monkeypatch.setattr(running, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "FREE_SECONDS", 1e9)
     monkeypatch.setattr(Trainer, "_run_epoch", failing_once)
     experiment = running.Experiment.on_images(setup, folder, tmp_path / "broken")
     with pytest.raises(InterruptedError):
@@ -261,3 +262,8 @@ def test_the_contest_gives_each_column_its_best_rival(monkeypatch, tmp_path, cap
         rows["auto"]["accuracy"] > 0.9
         and min(rows[name]["far: shifted"] for name in ("auto", "MAP, Mahalanobis")) > 0.9
     )
+
+    forbid_training(monkeypatch)
+    (scores := tmp_path / "auto" / "table-0" / "scores.json").unlink()
+    contest.main(["table"], seeds=1, results=tmp_path)
+    assert json.loads(scores.read_text()) == rows

@@ -1,11 +1,14 @@
 """A run that is stopped anywhere ends with an unbroken run's weights."""
 
 import itertools
+import json
 import os
 import random
+import shutil
 import signal
 from dataclasses import replace
 
+import pyro.distributions as dist
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,6 +20,7 @@ from pyro_rfvi import Recipe, fit, fit_ensemble, likelihoods, networks, priors
 from pyro_rfvi.training import prepare, steps
 from pyro_rfvi.training.checkpoint import file as checkpoint
 from tests.toys import blobs, curve
+from tests.training.release_0_1 import write as release
 
 # 3 steps an epoch; snapshots after steps 8 to 12, and the switch after 12 of 15.
 OPTIONS = {"method": "rfvi", "epochs": 5, "batch_size": 16, "validation": 0.25, "seed": 0, "progress": False}
@@ -66,6 +70,10 @@ class Noisy(Dataset):
 def run(folder=None, data=None, model=None, **options):
     data = blobs(64) if data is None else data
     return fit(model or network(), data, checkpoint=folder, **{**OPTIONS, "augment": Jitter(), **options})
+
+
+def prepared(**options):
+    return prepare(network(), blobs(64), **{k: v for k, v in OPTIONS.items() if k != "progress"} | options)
 
 
 def assert_same(resumed, unbroken):
@@ -273,8 +281,7 @@ def test_divergence_keeps_the_last_good_checkpoint(every_epoch, tmp_path):
 
     with pytest.raises(FloatingPointError, match=r"(?s)at step 10:.*as it was after step 6"):
         run(tmp_path, callback=poison)
-    options = {name: value for name, value in OPTIONS.items() if name != "progress"}
-    kept, paused = (prepare(network(), blobs(64), **options, augment=Jitter()) for _ in range(2))
+    kept, paused = (prepared(augment=Jitter()) for _ in range(2))
     assert_same(kept.resume(tmp_path).finish(), paused.run(until=2).finish())
 
 
@@ -305,17 +312,66 @@ def test_other_sample_weights_are_refused(tmp_path):
         run(tmp_path, sample_weight=1 + torch.arange(64) % 3)
 
 
-@pytest.mark.parametrize("method", ["rfvi", "auto"])
-def test_a_checkpoint_from_before_early_stopping_resumes_or_is_left_intact(method, tmp_path):
+def test_a_checkpoint_of_version_0_1_resumes_as_that_version_would(tmp_path):
+    shutil.copytree(release.FOLDER / "rfvi", tmp_path, dirs_exist_ok=True)
+    expected, epochs = json.loads((release.FOLDER / "expected.json").read_text()), []
+    bnn = release.fit("rfvi", checkpoint=tmp_path, callback=lambda _, row: epochs.append(row["epoch"]))
+    assert epochs == [release.STOPPED_AFTER + 1] and [row["phase"] for row in bnn.history[-3:]] == [1, 2, 2]
+    assert [row["loss"] for row in bnn.history] == pytest.approx(expected["losses"], rel=1e-4)
+    torch.testing.assert_close(bnn.posterior.loc, torch.tensor(expected["last layer"]), rtol=0, atol=1e-4)
+    assert_same(release.fit("rfvi", checkpoint=tmp_path), bnn)
+
+
+def test_one_of_its_runs_that_would_now_stop_early_is_refused_and_left_intact(tmp_path):
+    shutil.copytree(release.FOLDER / "auto", tmp_path, dirs_exist_ok=True)
+    before = (tmp_path / "checkpoint.safetensors").read_bytes()
+    with pytest.raises(ValueError, match="had no early stopping"):
+        release.fit("auto", checkpoint=tmp_path)
+    assert (tmp_path / "checkpoint.safetensors").read_bytes() == before
+
+
+class Remembering(priors.Prior):
+    """Its mean at each place in the batch is a running mean of the first features that came there."""
+
+    def __init__(self):
+        super().__init__(kl_weight=0.5)
+        self.register_buffer("means", torch.zeros(16, 3))
+
+    def distribution(self, points):
+        self.means.lerp_(points.features[:, :3].detach(), 0.3)
+        self.kl_weight *= 0.9
+        return dist.Normal(self.means.clone(), 1.0).to_event(1)
+
+
+def test_a_prior_that_gathers_state_resumes_and_a_frozen_network_is_not_written(tmp_path):
+    recipe = Recipe("mine", lambda run: [Remembering(), priors.LinearizedPrior(run.bnn)], switch=0.4)
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, method=method, callback=stop_after(2))
-    content, tensors = checkpoint.FORMAT.read(file := tmp_path / "checkpoint.safetensors")
-    del content["loop"]["stopping"], content["fingerprint"]["early stopping"]
-    replace(checkpoint.FORMAT, version=1).write(file, content, tensors)
-    before = file.read_bytes()
-    if method == "rfvi":
-        assert_same(run(tmp_path, method=method), run(method=method))
-    else:
-        with pytest.raises(ValueError, match="had no early stopping"):
-            run(tmp_path, method=method)
-        assert file.read_bytes() == before
+        run(tmp_path, method=recipe, augment=Jitter(11, ctrl_c))
+    names = checkpoint.FORMAT.read(tmp_path / "checkpoint.safetensors")[1]
+    assert "/priors/0/means" in names and not any("reference" in name for name in names)
+    resumed, unbroken = run(tmp_path, method=recipe), run(method=recipe)
+    assert_same(resumed, unbroken)
+    assert unbroken.priors[0].means.any() and torch.equal(resumed.priors[0].means, unbroken.priors[0].means)
+
+
+@pytest.mark.parametrize(("method", "epoch"), [("auto", 2), ("auto", 4), ("tfvi-linearized", 3)])
+def test_a_runs_state_dict_goes_through_torch_save(method, epoch, tmp_path):
+    first, second = prepared(method=method).run(until=epoch), prepared(method=method)
+    torch.save(first.state_dict(), tmp_path / "run.pt")
+    second.load_state_dict(state := torch.load(tmp_path / "run.pt", weights_only=True))
+    assert_same(second.run().finish(), first.run().finish())
+    with pytest.raises(ValueError, match="at step 15, and cannot go back"):
+        second.load_state_dict(state)
+
+
+def test_a_branch_has_a_checkpoint_of_its_own(tmp_path):
+    def branch(**options):
+        return prepared(method=Recipe("first", switch=0.6, snapshots=2)).run(until=3).branch(mine).resume(**options)
+
+    mine = Recipe("mine", from_the_moment, switch=0.6)
+    in_phase_two = branch(folder=tmp_path).run(until=4)
+    resumed = branch(folder=tmp_path)
+    assert resumed.epoch == 4
+    assert_same(resumed.run().finish(), branch(folder=None).run().finish())
+    with pytest.raises(ValueError, match="Only a run in phase I can resume"):
+        in_phase_two.resume(tmp_path / "other")

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
 from torch import nn
 
 import pyro_rfvi as rfvi
-from pyro_rfvi import contexts, likelihoods, networks
+from pyro_rfvi import contexts, likelihoods, networks, priors
 from pyro_rfvi.training import prepare, steps
 from pyro_rfvi.training.folds import on_fold
-from pyro_rfvi.training.recipes import auto_values
+from pyro_rfvi.training.recipes import auto
 from pyro_rfvi.training.stacked.trainer import Together
 from tests.toys import blobs, curve
 
@@ -59,6 +61,34 @@ def test_each_member_takes_the_steps_that_it_would_alone(data, outputs, options,
         assert len(joined.bnn.history) == 6
 
 
+def test_members_that_are_alike_draw_independent_noise_and_context_rows():
+    x, y = curve(2000)
+    runs = [prepare(networks.mlp(4, 1, (8,)), (x, y), epochs=5, seed=0, device="cpu") for _ in range(2)]
+    stacked = Together(runs).run(until=3).bnn
+    x, y = (torch.stack([values, values], 1) for values in (x, y))
+    with pyro.validation_enabled(False):
+        site = poutine.trace(stacked.guide).get_trace(x, y).nodes["f"]
+    noise = ((site["value"] - site["fn"].mean) / site["fn"].variance.sqrt()).detach().flatten(1)
+    assert torch.allclose(noise.std(1), torch.ones(2), atol=0.1) and torch.corrcoef(noise)[0, 1].abs() < 0.1
+    rows = stacked.priors[0].context.new_inputs(x)
+    assert (rows[:, 0] != rows[:, 1]).any(1).all()
+
+
+def test_a_recipe_stacks_only_if_it_says_so_and_its_priors_do():
+    def accepts(recipe):
+        return Together.accepts(prepare(networks.mlp(4, 1), curve(), method=recipe))
+
+    wrapped = rfvi.Recipe("mine", lambda run: auto.VALUES.priors(run), switch=0.5, snapshots=2)
+    assert not accepts(wrapped) and accepts(replace(wrapped, stackable=True))
+    for build, named in [
+        (lambda run: [priors.IsotropicPrior(contexts.Batch())], "IsotropicPrior"),
+        (lambda run: [priors.TrajectoryPrior(run.trajectory, contexts.Corrupted())], "Corrupted"),
+    ]:
+        method = replace(wrapped, priors=build, stackable=True)
+        with pytest.raises(ValueError, match=f"{named} is not: give the recipe stackable=False"):
+            rfvi.fit_ensemble(networks.mlp(4, 1), curve(), members=2, method=method, epochs=2, progress=False)
+
+
 @pytest.mark.parametrize(
     ("layer", "options"),
     [(nn.BatchNorm1d(8), {}), (nn.ReLU(), {"method": "fseb"}), (nn.ReLU(), {"freeze_backbone": True})],
@@ -100,7 +130,7 @@ def test_folds_are_stratified_and_no_member_trains_on_its_own():
 
 def test_members_that_memorise_noise_are_calibrated_on_rows_that_they_never_saw():
     x, y = torch.randn(1100, 10), torch.randn(1100)
-    method = replace(auto_values.AUTO, early_stopping=False)
+    method = replace(auto.VALUES, early_stopping=False)
     options = {"method": method, "folds": True, "epochs": 60, "lr": 0.03, "seed": 0, "progress": False}
     ensemble = rfvi.fit_ensemble(networks.mlp(10, 1), (x[:100], y[:100]), **options)
     assert (ensemble.predict(x[:100]).mean - y[:100]).std() < 0.6
@@ -123,3 +153,4 @@ def test_an_ensemble_on_folds_resumes(layer, tmp_path):
     resumed = rfvi.fit_ensemble(network, curve(), checkpoint=tmp_path, **options)
     unbroken = rfvi.fit_ensemble(network, curve(), seed=3, **options)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert [member.history for member in resumed.members] == [member.history for member in unbroken.members]

@@ -10,7 +10,7 @@ from torch import nn
 from pyro_rfvi import BNN, Trajectory, contexts, likelihoods, priors
 from pyro_rfvi.contexts import Points
 from pyro_rfvi.likelihoods.grouping import Grouping
-from tests.toys import blobs, curve
+from tests.toys import blobs, curve, small_bnn
 
 close = torch.testing.assert_close
 
@@ -168,7 +168,7 @@ def test_everything_is_finite_for_any_statistics(seed, width, classes, present, 
     bnn, prior = trajectory.bnn, priors.TrajectoryPrior(trajectory, top_k=3, subsets=(2, 8))
     bnn.set_priors(prior)
 
-    x = torch.cat([h[:8], h[8:16].lerp(h[16:], 0.5), 10 * size * torch.randn(8, width)])  # usual, between, foreign
+    x = torch.cat([h[:8], h[8:16].lerp(h[16:], 0.5), 10 * size * torch.randn(8, width)])  # usual, between, OOD
     points = prior.context.points(Points(x, None, likelihood.num_functions), None)
     p = prior.distribution(points)
     assert (p.variance > 0).all()
@@ -183,3 +183,20 @@ def test_a_feature_that_is_dead_in_one_class_has_a_mean_of_exactly_zero():
     trajectory = Trajectory(BNN(torch.nn.Identity(), 20, likelihoods.Categorical(3), 90).double())
     trajectory.record((x, y))
     assert not trajectory.means[0].any()
+
+
+@pytest.mark.parametrize("regression", [False, True])
+@pytest.mark.parametrize("saved_after", [0, 2])
+def test_a_loaded_trajectory_goes_on_as_the_saved_one(regression, saved_after, tmp_path):
+    bnn = small_bnn(likelihoods.Gaussian() if regression else None)
+    first, second = Trajectory(bnn, bins=4), Trajectory(bnn)
+    for number in range(4):
+        if number == saved_after:
+            torch.save(first.state_dict(), tmp_path / "trajectory.pt")
+            second.load_state_dict(torch.load(tmp_path / "trajectory.pt", weights_only=True))
+        bnn.posterior.loc.data += torch.randn_like(bnn.posterior.loc)
+        for trajectory in (first, second) if number >= saved_after else (first,):
+            trajectory.record((curve if regression else blobs)(seed=number))
+    ours, theirs = (priors.TrajectoryPrior(trajectory).state_dict() for trajectory in (first, second))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert second.num_snapshots == 4

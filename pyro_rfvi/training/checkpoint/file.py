@@ -5,18 +5,17 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from ...models import BNN
+from ...priors.frozen_network import Reference
 from ...runtime import distributed
 from ...saving.container import Format, PathLike
 from ..divergence import has_finite_weights
-from . import fingerprint, progress
+from . import fingerprint, format_1
 from .signals import HeldSignals
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 FORMAT = Format("pyro-rfvi checkpoint", version=2)
 
@@ -27,17 +26,30 @@ SECONDS_WITHIN_EPOCH = 60.0
 """How long after the last write a long epoch gets one between two steps."""
 
 
-class Checkpoint:
-    """One file, replaced atomically. Making one takes the fresh `run` to where the file is, or writes the first.
+class Resumable(Protocol):
+    """What a checkpoint needs of a `Trainer`."""
 
-    Priors are code, so the file holds the model as it was at the switch, and the recipe builds them again from that.
+    bnn: BNN
+    epoch: int
+    step: int
+    is_at_rest: bool  # whether no step or validation is under way, so that its state can be written
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Checkpoint:
+    """One file, replaced atomically. Making one takes the `run` to where the file is, or writes the first.
+
+    Priors are code, so the file also holds the model as it was at the switch. The recipe builds them again from
+    that, and they then take their saved state.
     """
 
-    def __init__(self, run: "Trainer", folder: PathLike) -> None:
-        self.run, self.path, self.fingerprint = run, _path_in(folder), fingerprint.of_run(run)
+    def __init__(self, run: Resumable, folder: PathLike, fingerprint: dict[str, Any]) -> None:
+        self.run, self.path, self.fingerprint = run, _path_in(folder), fingerprint
         self.switch: dict[str, Any] | None = None
         self.priors = run.bnn.priors
-        self.is_at_rest = False
         self._signals = HeldSignals()
         saved = _read(self.path)
         self.written = saved and (saved["model"]["epoch"], saved["model"]["step"])
@@ -64,24 +76,19 @@ class Checkpoint:
                 yield
             except BaseException as error:
                 # Ctrl-C also ends a DataLoader's workers, and then it is their death that is raised.
-                if self.is_at_rest and (self._signals.pending or not isinstance(error, Exception)):
+                if self.run.is_at_rest and (self._signals.pending or not isinstance(error, Exception)):
                     self._write()
                 if self.written:
                     error.add_note(f"{self.path} holds the run as it was after step {self.written[1]}.")
                 raise
             self._write()
 
-    def rest(self) -> None:
-        """Between two steps or epochs: write if that is due, and let a held signal act."""
-        run, now = self.run, time.monotonic()
-        if run.part is not None:
-            if distributed.world_size() > 1:  # each process has its own random numbers and statistics until the end
-                return
-            run.part.note_random(run.bnn.device)
-        self.is_at_rest = True
-        is_due = run.part is None or now - self._last >= SECONDS_WITHIN_EPOCH
+    def rest(self, within_epoch: bool, is_sound: bool) -> None:
+        """Between two steps or epochs: write if that is due and the loss is sound, and let a held signal act."""
+        now = time.monotonic()
+        is_due = not within_epoch or now - self._last >= SECONDS_WITHIN_EPOCH
         is_affordable = self._spent <= FREE_SECONDS + WRITING_SHARE * (now - self._began)
-        if self._signals.pending or (is_due and is_affordable and run.watch.sound_step == run.step):
+        if self._signals.pending or (is_due and is_affordable and is_sound):
             self._write()
             self._last = time.monotonic()
             self._spent += self._last - now
@@ -91,7 +98,8 @@ class Checkpoint:
     @contextmanager
     def switching(self) -> Iterator[None]:
         """Around the recipe's building of its priors."""
-        model = progress.of_model(self.run)
+        model = self.run.state_dict()["model"]
+        model["tensors"] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in model["tensors"].items()}
         yield
         self.priors = self.run.bnn.priors
         self.switch = {"model": model, "priors": fingerprint.of_priors(self.priors)}
@@ -108,26 +116,25 @@ class Checkpoint:
             )
             return
         tensors: dict[str, Tensor] = {}
-        content = {"model": progress.of_model(run), "loop": progress.of_loop(run), "switch": self.switch}
-        FORMAT.write(self.path, _pack(content, tensors) | {"fingerprint": self.fingerprint}, tensors)
+        content: dict[str, Any] = run.state_dict() | {"switch": self.switch, "fingerprint": self.fingerprint}
+        for prior, state in zip(self.priors, content["priors"] or (), strict=True):
+            references = tuple(f"{name}." for name, part in prior.named_modules() if isinstance(part, Reference))
+            for name in [name for name in state if name.startswith(references)]:
+                del state[name]  # a frozen network is as the recipe builds it
+        FORMAT.write(self.path, _pack(content, tensors), tensors)
         self.written = run.epoch, run.step
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        run = self.run
-        if run.keeps_best and "stopping" not in saved["loop"]:
-            raise ValueError(
-                f"{self.path} is from version 0.1.0, which had no early stopping, and is left as it is: "
-                "finish the run with that version, or pass another folder."
-            )
+        saved = format_1.upgrade(saved, self.path, stops_early=self.fingerprint["early stopping"] is not None)
         self._refuse(fingerprint.differences(saved["fingerprint"], self.fingerprint))
-        progress.restore_loop(run, saved["loop"])
+        optimizer = saved["optimizer"]["optimizer"]
+        optimizer["state"] = {int(key): moments for key, moments in optimizer["state"].items()}  # JSON's keys are text
         self.switch = saved["switch"]
         if self.switch is not None:
-            progress.restore_model(run, self.switch["model"])
-            run._repeat_switch()
-            self.priors = run.bnn.priors
+            self.run.load_state_dict(saved | {"model": self.switch["model"], "priors": []})
+            self.priors = self.run.bnn.priors
             self._refuse(["priors"] if fingerprint.of_priors(self.priors) != self.switch["priors"] else [])
-        progress.restore_model(run, saved["model"])
+        self.run.load_state_dict(saved)
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,36 +13,42 @@ from torch import Tensor, nn
 from ...data import inputs
 from ...data.batches import Batches
 from ...data.examples import Examples, Stream
+from ...models import BNN
 from ...runtime import distributed
 from ...runtime.modes import seeded
 from ...runtime.parts import public_attributes
 from ...saving import state
 from ...saving.container import to_json
+from ..info import FitInfo
+from ..recipes import Recipe
+from ..settings import Settings
+from ..splits import Splits
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
+def of_run(
+    bnn: BNN, recipe: Recipe, settings: Settings, splits: Splits, info: FitInfo, stops_by: int | None, is_cached: bool
+) -> dict[str, Any]:
+    """It leaves out the device and its precision, and an untrained network's weights, which a script may draw anew.
 
-def of_run(run: "Trainer") -> dict[str, Any]:
-    """It leaves out the device and its precision, and an untrained network's weights, which a script may draw anew."""
-    bnn, recipe, weights = run.whole, run.recipe, run.splits.train.weights
-    with run._seeded():
-        data = [examples and _of_examples(examples) for examples in (run.splits.train, run.splits.validation)]
+    :param stops_by: the most epochs that the run may take, if it stops early.
+    :param is_cached: whether it trains on cached features, so that the checkpoint lacks the backbone.
+    """
+    data = [examples and _of_examples(examples) for examples in (splits.train, splits.validation)]
+    weights = splits.train.weights
     fingerprint = {
-        "seed": run.seed,
+        "seed": info.seed,
         "method": [recipe.name, recipe.switch, recipe.snapshots, recipe.weight_noise],
-        **{name: value for name, value in asdict(run.settings).items() if name != "open_ended"},
-        "early stopping": f"within {run.max_epochs} epochs" if run.keeps_best else None,
-        "calibrate": run.info.calibrate if run.keeps_best else None,
+        **{name: value for name, value in asdict(settings).items() if name != "open_ended"},
+        "early stopping": stops_by and f"within {stops_by} epochs",
+        "calibrate": stops_by and info.calibrate,
         "processes": distributed.world_size(),
-        "augment": getattr(run.augment, "__name__", type(run.augment).__name__) if run.augment else None,
+        "augment": getattr(info.augment, "__name__", type(info.augment).__name__) if info.augment else None,
         "data": _digest([], [data, bnn.class_names]),
         "sample_weight": None if weights is None else _digest([weights]),
         "likelihood": _digest(bnn.likelihood.buffers(), _structure(bnn.likelihood)),
         "network": _digest([], [_structure(bnn.backbone), _structure(bnn.posterior)]),
-        # Features that were computed once are not in the checkpoint, and nor is the backbone that gave them.
-        "frozen weights": None if run.bnn is bnn else _digest(state.collect(bnn.backbone)[0].values()),
-        "pretrained weights": [_digest([w]) for w in bnn.backbone.parameters() if run.info.pretrained and w.ndim > 1],
+        "frozen weights": _digest(state.collect(bnn.backbone)[0].values()) if is_cached else None,
+        "pretrained weights": [_digest([w]) for w in bnn.backbone.parameters() if info.pretrained and w.ndim > 1],
     }
     return json.loads(to_json(fingerprint))
 
@@ -72,7 +78,7 @@ def _of_examples(examples: Examples) -> str:
     return _digest([examples.targets] if len(firsts) == 1 else [], len(examples))
 
 
-def _of_batches(batches: Iterable[Any]) -> str:
+def _of_batches(batches: Iterable[tuple[inputs.Inputs, Tensor]]) -> str:
     return _digest(tensor for x, y in batches for tensor in (*inputs.tensors(x), y))
 
 
@@ -92,7 +98,7 @@ def _structure(module: nn.Module, shapes: bool = True) -> list[Any]:
     ]
 
 
-def _digest(tensors: Iterable[Tensor], values: Any = None) -> str:
+def _digest(tensors: Iterable[Tensor], values: object = None) -> str:
     digest = hashlib.sha256(to_json(values).encode())
     for tensor in tensors:
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

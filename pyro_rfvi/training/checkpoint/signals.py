@@ -21,7 +21,7 @@ class HeldSignals:
                     self._handlers[number] = signal.signal(number, self._hold)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         """Put the handlers back, and let the pending signal act."""
         self._let_go()
         number, self.pending = self.pending, None
@@ -33,7 +33,7 @@ class HeldSignals:
         self.__exit__()
         self.__enter__()
 
-    def _hold(self, number: int, _: Any) -> None:
+    def _hold(self, number: int, _: object) -> None:
         self.pending = number
         self._let_go()
         if os.getpid() != self._process:  # a forked worker inherits this handler, and has no step to finish

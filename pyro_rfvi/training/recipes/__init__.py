@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from ...likelihoods import Likelihood
-from . import auto, auto_values
-from .base import Recipe
+from . import auto
+from .base import Recipe, Run
 from .papers import RECIPES
 
-__all__ = ["RECIPES", "Recipe", "resolve"]
+__all__ = ["RECIPES", "Recipe", "Run", "resolve"]
 
 
 def resolve(method: str | Recipe, likelihood: Likelihood) -> Recipe:
@@ -15,7 +15,7 @@ def resolve(method: str | Recipe, likelihood: Likelihood) -> Recipe:
     if isinstance(method, Recipe):
         return method
     if method == "auto":
-        return auto.AUTO if likelihood.is_discrete else auto_values.AUTO
+        return auto.CLASSES if likelihood.is_discrete else auto.VALUES
     if method not in RECIPES:
         raise ValueError(f"method must be a Recipe or one of {['auto', *RECIPES]}, got {method!r}.")
     return replace(RECIPES[method], switch=0.5) if method == "rfvi" and not likelihood.is_discrete else RECIPES[method]

@@ -1,12 +1,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ... import guides
+from ...models import BNN
 from ...priors import Prior
+from ...trajectory import Trajectory
+from ..settings import Settings
+from ..splits import Splits
 
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+
+class Run(Protocol):
+    """What a recipe builds its priors from."""
+
+    bnn: BNN
+    trajectory: Trajectory
+    data: Splits
+    settings: Settings
+    frozen: bool  # whether only the last layer trains
 
 
 @dataclass(frozen=True)
@@ -15,7 +26,7 @@ class Recipe:
 
         Recipe("mine", lambda run: [priors.TrajectoryPrior(run.trajectory, top_k=3)], switch=0.8, snapshots=5)
 
-    :param priors: builds the priors from the `Trainer`, which has `bnn`, `trajectory` and `data`.
+    :param priors: builds the priors from the `Run`, which has `bnn`, `trajectory` and `data`.
     :param switch: the share of the steps that pass before it is called.
     :param snapshots: how many the trajectory takes, each 2% of the run apart, up to the switch.
     :param weight_decay: whether the optimiser's weight decay is on by default.
@@ -23,10 +34,12 @@ class Recipe:
     :param discriminant: whether calibration may add a linear discriminant to a classifier's logits.
     :param early_stopping: whether the run returns the state that was best on the validation data, and, without
         `epochs=`, goes on for as long as those gain.
+    :param stackable: whether its priors and their contexts all declare `stackable`, so that `fit_ensemble` may
+        train plain MLPs as one batched network.
     """
 
     name: str
-    priors: Callable[["Trainer"], Sequence[Prior]] | None = None
+    priors: Callable[[Run], Sequence[Prior]] | None = None
     switch: float = 0.0
     snapshots: int = 0
     posterior: type[guides.Point] = guides.MeanField
@@ -35,6 +48,7 @@ class Recipe:
     on_features: bool = False
     discriminant: bool = False
     early_stopping: bool = False
+    stackable: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.switch < 1:

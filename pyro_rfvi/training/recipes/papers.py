@@ -1,7 +1,5 @@
 """The papers' methods, each as a choice of posterior, priors and the time when the priors begin."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from ... import contexts, guides, priors
@@ -9,39 +7,36 @@ from ...contexts.corruptions import fseb
 from ...data import inputs
 from ...data.batches import Batches
 from ...priors import Prior
-from .base import Recipe
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
+from .base import Recipe, Run
 
 
-def _rfvi(run: "Trainer") -> list[Prior]:
+def _rfvi(run: Run) -> list[Prior]:
     if run.bnn.likelihood.is_discrete:
         top_k = 3 if run.bnn.likelihood.num_functions <= 10 else 10
         return [priors.TrajectoryPrior(run.trajectory, kl_weight=0.1, relative=True, top_k=top_k, subsets=(4, 32))]
     return [priors.TrajectoryPrior(run.trajectory)]
 
 
-def _isotropic(run: "Trainer") -> list[Prior]:
+def _isotropic(run: Run) -> list[Prior]:
     return [priors.IsotropicPrior()]
 
 
-def _linearized(run: "Trainer") -> list[Prior]:
+def _linearized(run: Run) -> list[Prior]:
     return [priors.LinearizedPrior(run.bnn)]
 
 
-def _gp(run: "Trainer") -> list[Prior]:
+def _gp(run: Run) -> list[Prior]:
     x, y = zip(*Batches(run.data.sample.data), strict=True)
     return [priors.GPPrior.fit(inputs.concatenate(x), run.bnn.likelihood.ideal_outputs(torch.cat(y)))]
 
 
-def _empirical_bayes(run: "Trainer") -> list[Prior]:
+def _empirical_bayes(run: Run) -> list[Prior]:
     is_image = any(tensor.ndim == 4 for tensor in inputs.tensors(run.data.train.first_batch()[0]))
     context = contexts.Corrupted([fseb] if is_image else None, size=run.settings.batch_size, with_batch=True)
     return [priors.EmpiricalBayesPrior(run.bnn, context, weight_precision=10.0)]
 
 
-def _weight_space(run: "Trainer") -> list[Prior]:
+def _weight_space(run: Run) -> list[Prior]:
     return [priors.WeightPrior()]
 
 
@@ -49,7 +44,7 @@ RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("map", posterior=guides.Point, on_features=True),
-        Recipe("rfvi", _rfvi, switch=0.8, snapshots=5, on_features=True),
+        Recipe("rfvi", _rfvi, switch=0.8, snapshots=5, on_features=True, stackable=True),
         Recipe("tfvi-isotropic", _isotropic),
         Recipe("tfvi-linearized", _linearized),
         Recipe("tfvi-gp", _gp),

@@ -7,12 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ...data.batches import Data
 from ...data.examples import Examples, Tensors
 from ...models import BNN
 from ...runtime import distributed
+from ...runtime.modes import seeded
+from ...runtime.parts import declares
 from ..held_out import HeldOutOutputs
 from ..info import FitInfo
-from ..recipes import Recipe
 from ..trainer import Callback, Trainer
 from .model import StackedBNN
 
@@ -28,7 +30,7 @@ class Together(Trainer):
 
     def __init__(self, runs: Sequence[Trainer]) -> None:
         first, self.runs = runs[0], runs
-        with first._seeded():
+        with seeded(first.seed, first.bnn.device):
             stacked = StackedBNN([run.bnn for run in runs])
         super().__init__(
             stacked, first.recipe, first.settings, first.data, FitInfo(seed=first.seed, calibrate=first.info.calibrate)
@@ -42,7 +44,7 @@ class Together(Trainer):
     def accepts(run: Trainer) -> bool:
         """Whether runs like this one can step together, with the same objective as apart."""
         return (
-            _has_stackable_priors(run.recipe)
+            (run.recipe.priors is None or run.recipe.stackable)
             and run.augment is None
             and run.settings.clip_norm is None  # it would bound all the members' gradients together
             and distributed.world_size() == 1
@@ -50,35 +52,50 @@ class Together(Trainer):
             and StackedBNN.accepts(run.whole)
             and isinstance(run.data.train, Tensors)
             and isinstance(run.data.validation, Tensors | None)
-            and isinstance(x := run.data.train.first_batch()[0], torch.Tensor)
+            and isinstance(x := run.data.train.first_batch()[0], Tensor)
             and x.ndim == 2
         )
 
     def run(self, until: int | None = None, progress: bool = False, callback: Callback | None = None) -> Self:
-        def report(_: BNN, row: dict[str, float]) -> None:
-            row["loss"] /= len(self.runs)
-            for run in self.runs:
-                run.whole.calibration.expire()  # a callback may have calibrated it before these steps
-                run.whole.history.append(dict(row))
-                if callback is not None:
-                    callback(run.whole, row)
-
-        super().run(until, progress, report)
+        super().run(until, progress, callback)
         if self.is_over:
             self.stopping.restore_best(self.bnn)
             self.bnn.release()
             for run in self.runs if self.keeps_best else ():
-                run.whole.add_to_recipe({"best_epoch": self.stopping.best_epoch})
+                run.note_best_epoch(self.stopping.best_epoch)
         return self
 
-    def _begin_priors(self) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        members = [{"history": run.bnn.history, "trajectory": run.trajectory.state_dict()} for run in self.runs]
+        return super().state_dict() | {"members": members}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for run, saved in zip(self.runs, state["members"], strict=True):
+            run.bnn.history[:] = saved["history"]
+            run.trajectory.load_state_dict(saved["trajectory"])
+        super().load_state_dict(state)
+
+    def begin_priors(self) -> None:
         for run in self.runs:
-            run._begin_priors()
+            run.begin_priors()
+            parts = [part for prior in run.bnn.priors for part in (prior, prior.context)]
+            if unfit := [type(part).__name__ for part in parts if not declares(part, "stackable")]:
+                raise ValueError(
+                    f"The recipe {self.recipe.name!r} is stackable, but {unfit[0]} is not: give the recipe "
+                    "stackable=False, or set `stackable = True` on that class if it broadcasts over members."
+                )
         self.bnn.follow_priors()
 
-    def _take_snapshot(self) -> None:
+    def take_snapshot(self) -> None:
         for run in self.runs:
-            run._take_snapshot()
+            run.take_snapshot()
+
+    def _add_to_history(self, row: dict[str, float]) -> list[BNN]:
+        row["loss"] /= len(self.runs)
+        for run in self.runs:
+            run.bnn.calibration.expire()  # a callback may have calibrated it before these steps
+            run.bnn.history.append(dict(row))
+        return [run.bnn for run in self.runs]
 
     def _nll(self, examples: Examples) -> float:
         return self._outputs(examples).nll()
@@ -88,12 +105,6 @@ class Together(Trainer):
         self.bnn.backbone.eval()
         f, y = zip(*((self.bnn.mean_outputs(x), y) for x, y in examples.data), strict=True)
         return HeldOutOutputs(self.bnn.likelihood, torch.cat(f, dim=1), torch.cat(y), examples.weights)
-
-
-def _has_stackable_priors(recipe: Recipe) -> bool:
-    """Whether its priors broadcast over members: ours on the trajectory do, and a callable may set `stacks = True`."""
-    is_ours = recipe.snapshots > 0 and getattr(recipe.priors, "__module__", "").startswith("pyro_rfvi.")
-    return recipe.priors is None or getattr(recipe.priors, "stacks", is_ours)
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,7 @@ class _SideBySide(Examples):
         return torch.stack([part.epoch_order() for part in self.parts], 1)
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Data:
         return self._load(torch.arange(len(self), device="cpu").unsqueeze(1).expand(-1, len(self.parts)).split(1024))
 
     def subset(self, rows: Tensor) -> Self:
