@@ -1,4 +1,4 @@
-"""Whether context inputs skew BatchNorm's statistics so that ordinary predictions suffer."""
+"""Whether context inputs skew BatchNorm's statistics so that in-distribution predictions suffer."""
 
 from contextlib import nullcontext
 from dataclasses import replace

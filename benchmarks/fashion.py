@@ -1,4 +1,4 @@
-"""MAP and R-FVI on Fashion-MNIST, with MNIST as the foreign set, and the prior's responsibilities (Figure 5)."""
+"""MAP and R-FVI on Fashion-MNIST, with MNIST as the OOD set, and the prior's responsibilities (Figure 5)."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from .running import Budget, Experiment, Row, Setup
 
 PUBLISHED = Setup(
     dataset="fashion_mnist",
-    foreign=("mnist",),
+    ood=("mnist",),
     validation_size=5000,
     image_size=28,
     network="small_cnn",
@@ -37,7 +37,7 @@ def named_rfvi(experiment: Experiment, seed: int) -> BNN:
 def responsibilities(experiment: Experiment, seed: int) -> Row:
     """The mean of Eq. 10's w_q at the end of phase I, for each temperature and each kind of feature."""
     run = experiment.phase_one(seed)
-    features = {name: run.bnn.features(x) for name, x in {"test": experiment.test, **experiment.foreign}.items()}
+    features = {name: run.bnn.features(x) for name, x in {"test": experiment.test, **experiment.ood}.items()}
     batches = [contexts.Points(h, None, 1) for h in features["test"].split(experiment.setup.batch_size)]
     row = {}
     for label, temperature in TEMPERATURES.items():

@@ -33,7 +33,7 @@ class FsebSetup(Setup):
 
 FASHION = FsebSetup(
     dataset="fashion_mnist",
-    foreign=("mnist",),
+    ood=("mnist",),
     context="kmnist/train",
     image_size=28,
     network="small_cnn",
@@ -50,7 +50,7 @@ FASHION = FsebSetup(
 )
 CIFAR = FsebSetup(
     dataset="cifar10",
-    foreign=("svhn",),
+    ood=("svhn",),
     context="cifar100/train",
     kernel_scale=1.0,
     diagonal=10.0,
@@ -60,7 +60,7 @@ CIFAR = FsebSetup(
 )
 TRANSFER = FsebSetup(
     dataset="cifar10",
-    foreign=("svhn",),
+    ood=("svhn",),
     context="tiny_imagenet/train",
     image_size=224,
     network="resnet50.tv_in1k",

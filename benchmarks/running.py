@@ -55,7 +55,7 @@ class Setup:
     """
 
     dataset: str
-    foreign: tuple[str, ...] = ()
+    ood: tuple[str, ...] = ()
     context: str | None = None
     train_size: int | None = None
     validation_size: int = 2000
@@ -79,8 +79,8 @@ class Setup:
     seeds: int = 3
 
     def __post_init__(self) -> None:
-        if self.context is not None and self.context.partition("/")[0] in self.foreign:
-            raise typer.BadParameter(f"{self.context} is the context, so it cannot also be scored as foreign.")
+        if self.context is not None and self.context.partition("/")[0] in self.ood:
+            raise typer.BadParameter(f"{self.context} is the context, so it cannot also be scored as OOD.")
 
     def changed(self, changes: Sequence[str] | None) -> Self:
         """These settings with each "name=value" applied; a value is a Python literal, or else text."""
@@ -107,7 +107,7 @@ class Experiment:
     train: Any
     validation: Dataset
     test: Dataset
-    foreign: Mapping[str, Dataset] = field(default_factory=dict)
+    ood: Mapping[str, Dataset] = field(default_factory=dict)
     context: Callable[[], Dataset] | None = None
 
     @classmethod
@@ -146,13 +146,13 @@ class Experiment:
             train=ready(whole.rows(setup.validation_size, None), setup.train_size),
             validation=ready(whole, setup.validation_size),
             test=ready(data.images(folder, setup.dataset, "test"), setup.test_size),
-            foreign={name: ready(data.images(folder, name, "test"), setup.test_size) for name in setup.foreign},
+            ood={name: ready(data.images(folder, name, "test"), setup.test_size) for name in setup.ood},
             context=cache(lambda: ready(data.images(folder, *str(setup.context).split("/")), 50_000)),
         )
 
     def path(self, name: str) -> Path:
         """A file in a folder that is named after the settings and the sizes of the data."""
-        sizes = [len(part) for part in (self.train, self.validation, self.test, *self.foreign.values())]
+        sizes = [len(part) for part in (self.train, self.validation, self.test, *self.ood.values())]
         settings = {**asdict(self.setup), "sizes": sizes}
         del settings["seeds"]
         text = json.dumps(settings, indent=1)
@@ -201,9 +201,9 @@ class Experiment:
 
     def score(self, model: Predictor) -> Row:
         """The test scores, then the same as `calibrated_*` after calibrating on the validation rows."""
-        raw = evaluate(model, self.test, self.foreign)
+        raw = evaluate(model, self.test, self.ood)
         model.calibrate(self.validation)
-        calibrated = {f"calibrated_{key}": value for key, value in evaluate(model, self.test, self.foreign).items()}
+        calibrated = {f"calibrated_{key}": value for key, value in evaluate(model, self.test, self.ood).items()}
         return {**raw, **calibrated, "kl_weight": model.recipe.get("kl_weight")}
 
     def cached(self, name: str, seed: int, compute: Callable[[], Row]) -> Row:
@@ -220,7 +220,7 @@ class Experiment:
     def report(self, methods: Mapping[str, Method], **more_columns: str) -> None:
         """Print a classifier's scores before and after calibration."""
         rows = self.rows(methods)
-        by_entropy = {f"auroc_entropy_{name}": f"AUROC {name}, entropy" for name in self.foreign}
+        by_entropy = {f"auroc_entropy_{name}": f"AUROC {name}, entropy" for name in self.ood}
         columns = {"nll": "NLL", "ece": "ECE", **by_entropy}
         title = f"{self.setup.dataset}, {self.setup.network}"
         show(f"{title}, before calibration", rows, {"accuracy": "Accuracy", **more_columns, **columns})

@@ -1,4 +1,4 @@
-"""Table 1 of the R-FVI paper: seven methods on CIFAR-10 and CIFAR-100, with SVHN as the foreign set."""
+"""Table 1 of the R-FVI paper: seven methods on CIFAR-10 and CIFAR-100, with SVHN as the OOD set."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -28,9 +28,9 @@ class Cifar(StrEnum):
 CifarOption = Annotated[Cifar, typer.Option(help="CIFAR-10 has a ResNet-18, and CIFAR-100 a ResNet-50.")]
 
 PUBLISHED = {
-    Cifar.cifar10: CifarSetup(dataset="cifar10", foreign=("svhn",), context="cifar100/train"),
+    Cifar.cifar10: CifarSetup(dataset="cifar10", ood=("svhn",), context="cifar100/train"),
     Cifar.cifar100: CifarSetup(
-        dataset="cifar100", foreign=("svhn",), context="tiny_imagenet/train", network="resnet50", switch=0.85, top_k=10
+        dataset="cifar100", ood=("svhn",), context="tiny_imagenet/train", network="resnet50", switch=0.85, top_k=10
     ),
 }
 

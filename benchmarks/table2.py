@@ -1,4 +1,4 @@
-"""Table 2 of the R-FVI paper: fine-tuning a vision transformer, with SVHN and CIFAR-100 as the foreign sets."""
+"""Table 2 of the R-FVI paper: fine-tuning a vision transformer, with SVHN and CIFAR-100 as the OOD sets."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -10,7 +10,7 @@ from .running import Budget, Experiment, Setup
 
 PETS = Setup(
     dataset="pets",
-    foreign=("svhn", "cifar100"),
+    ood=("svhn", "cifar100"),
     context="tiny_imagenet/train",
     validation_size=400,
     image_size=224,

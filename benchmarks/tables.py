@@ -53,16 +53,16 @@ def _isotropic(run: Run) -> list[priors.Prior]:
     return [_Isotropic(contexts.Redrawn(), auto.REDRAWN_KL_WEIGHT, std=1.0)]
 
 
-def ours(method: Any, train: Table, test: Table, familiar: np.ndarray | None = None) -> Row:
-    """The scores on `test`. "widening" compares the median interval there with that at the new inputs `familiar`."""
+def ours(method: Any, train: Table, test: Table, inside: np.ndarray | None = None) -> Row:
+    """The scores on `test`. "widening" compares the median interval there with that at the new inputs `inside`."""
     began, began_cpu = time.perf_counter(), time.process_time()
     model = RFVIRegressor(method=method, random_state=0).fit(*train)
     row = {"seconds": time.perf_counter() - began, "cpu": time.process_time() - began_cpu}
     (x, y), prediction = test, model.predict_distribution(test[0])
     low, high = model.predict_interval(x)
     row |= _scores(y, prediction.log_prob(y).numpy(), prediction.mean.numpy(), low, high)
-    if familiar is not None:
-        row["widening"] = np.median(high - low) / np.median(np.ptp(model.predict_interval(familiar), axis=0))
+    if inside is not None:
+        row["widening"] = np.median(high - low) / np.median(np.ptp(model.predict_interval(inside), axis=0))
     if (y % 1 == 0).all():  # a spike would raise the density at y, and not the probability of rounding to y
         densities = [prediction.log_prob(y + offset).exp().numpy() for offset in np.arange(-0.49, 0.5, 0.02)]
         row |= {"rounded": np.log(np.mean(densities, 0)).mean(), "peak": np.max(densities)}
@@ -102,13 +102,13 @@ def standard(folder: Path | None, name: str, split: int) -> list[Table]:
 
 
 def shifted(folder: Path | None, name: str, column: int, start: float, stop: float) -> tuple[Table, Table, np.ndarray]:
-    """Leave out the rows between two quantiles of a column, and a tenth of the others as familiar inputs."""
+    """Leave out the rows between two quantiles of a column, and a tenth of the others as in-distribution inputs."""
     x, y = map(np.concatenate, zip(*standard(folder, name, 0), strict=True))
     place = x[:, column].argsort(stable=True).argsort() / len(x)
     is_test = (start <= place) & (place < stop)
-    is_familiar = ~is_test & (np.arange(len(x)) % 10 == 0)
-    is_train = ~is_test & ~is_familiar
-    return (x[is_train], y[is_train]), (x[is_test], y[is_test]), x[is_familiar]
+    is_inside = ~is_test & (np.arange(len(x)) % 10 == 0)
+    is_train = ~is_test & ~is_inside
+    return (x[is_train], y[is_train]), (x[is_test], y[is_test]), x[is_inside]
 
 
 TASKS = {

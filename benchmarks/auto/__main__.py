@@ -16,7 +16,7 @@ TITLES = {"accuracy": "Accuracy", "nll": "NLL", "ece": "ECE", "sets": "`sets(0.9
 
 
 def table(seeds: Sequence[Mapping[str, Row]], everybody: bool) -> str:
-    """Means ± standard deviations over the seeds. A foreign set's column is the AUROC."""
+    """Means ± standard deviations over the seeds. An OOD set's column is the AUROC."""
     first = seeds[0]
     columns = ["accuracy", "nll", "ece", *(key for key in first[AUTO] if ":" in key)]
 

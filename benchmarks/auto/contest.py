@@ -37,7 +37,7 @@ class Contest:
             self.network = task.build()
         self.run = prepare(self.network, task.train, **self.options).resume(folder / "phase-one")
         self.validation = self.run.splits.check_held_out()
-        self.sets = {"validation": self.validation.data, "test": task.test, **task.foreign}
+        self.sets = {"validation": self.validation.data, "test": task.test, **task.ood}
         self.y = self.run.whole.batches(task.test).targets()
 
     @torch.no_grad()
@@ -75,7 +75,7 @@ class Contest:
         known = torch.cat([h["train"], h["validation"]])
         logits = {"MAP": {name: head.mean(h[name]) for name in self.sets}}
         scores = {
-            f"MAP, {label}": {name: score(h[name]) for name in ("test", *self.task.foreign)}
+            f"MAP, {label}": {name: score(h[name]) for name in ("test", *self.task.ood)}
             for label, score in rivals.feature_scores(known, torch.cat([y, held_out]), head).items()
         }
         if self.task.with_peers:
@@ -102,4 +102,4 @@ class Contest:
         }
 
     def _detection(self, scores: Mapping[str, Tensor]) -> Row:
-        return {name: metrics.auroc(scores["test"], scores[name]) for name in self.task.foreign}
+        return {name: metrics.auroc(scores["test"], scores[name]) for name in self.task.ood}

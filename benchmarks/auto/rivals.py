@@ -17,7 +17,7 @@ from pyro_rfvi.training import Trainer
 from pyro_rfvi.training.settings import WarmCosine
 
 Sets = Mapping[str, Tensor]
-"""Features or logits for "train", "validation", "test" and each foreign set."""
+"""Features or logits for "train", "validation", "test" and each OOD set."""
 
 NEIGHBOURS, MAX_NEIGHBOURS = (1, 10, 50), 20_000
 

@@ -30,7 +30,7 @@ class Task:
     build: Callable[[], nn.Module]
     train: Dataset
     test: Dataset
-    foreign: Mapping[str, Dataset]
+    ood: Mapping[str, Dataset]
     options: Mapping[str, Any] = field(default_factory=dict)
     with_peers: bool = False
 
@@ -38,19 +38,19 @@ class Task:
 def fashion(folder: Path | None) -> Task:
     """Bags and ankle boots, the last two classes, are left out."""
     train, test = (replace(data.images(folder, "fashion_mnist", split), size=28) for split in ("train", "test"))
-    foreign = {f"far: {name}": replace(data.images(folder, name, "test"), size=28) for name in ("mnist", "kmnist")}
-    foreign = {name: images.rows(0, 5000) for name, images in foreign.items()}
-    foreign["near: 2 classes"] = _where(test, test.y >= 8)
+    ood = {f"far: {name}": replace(data.images(folder, name, "test"), size=28) for name in ("mnist", "kmnist")}
+    ood = {name: images.rows(0, 5000) for name, images in ood.items()}
+    ood["near: 2 classes"] = _where(test, test.y >= 8)
     known = (_where(images, images.y < 8).dataset() for images in (train, test))
-    return Task(partial(networks.small_cnn, 8), *known, _datasets(foreign), {"epochs": 10}, with_peers=True)
+    return Task(partial(networks.small_cnn, 8), *known, _datasets(ood), {"epochs": 10}, with_peers=True)
 
 
 def cifar10(folder: Path | None) -> Task:
     train, test = (data.images(folder, "cifar10", split).dataset() for split in ("train", "test"))
     names = {"far: svhn": "svhn", "near: cifar100": "cifar100"}
-    foreign = {label: data.images(folder, name, "test").rows(0, 5000) for label, name in names.items()}
+    ood = {label: data.images(folder, name, "test").rows(0, 5000) for label, name in names.items()}
     options = {"epochs": 10, "augment": contexts.corruptions.crop_and_flip}
-    return Task(partial(four_convolutions, 10), train, test, _datasets(foreign), options, with_peers=True)
+    return Task(partial(four_convolutions, 10), train, test, _datasets(ood), options, with_peers=True)
 
 
 def flowers(folder: Path | None) -> Task:
@@ -60,9 +60,9 @@ def flowers(folder: Path | None) -> Task:
         for name in (("flowers17", "train"), ("flowers17", "test"), ("cifar10", "test"))
     )
     both = replace(train, x=torch.cat([train.x, test.x]), y=torch.cat([train.y, test.y]))
-    foreign = {"far: cifar10": cifar.rows(0, 400), "near: 5 classes": _where(both, both.y >= 12)}
+    ood = {"far: cifar10": cifar.rows(0, 400), "near: 5 classes": _where(both, both.y >= 12)}
     known = (_where(images, images.y < 12) for images in (train, test))
-    return Task(partial(_pretrained, 12), *known, foreign, {"freeze_backbone": True}, with_peers=True)
+    return Task(partial(_pretrained, 12), *known, ood, {"freeze_backbone": True}, with_peers=True)
 
 
 def textures(folder: Path | None) -> Task:
@@ -76,9 +76,9 @@ def textures(folder: Path | None) -> Task:
     gain = comb * (-(((torch.hypot(down, across) - band) / 0.05) ** 2)).exp()
     x = torch.fft.ifft2(gain * torch.fft.fft2(torch.randn(len(y), 28, 28, generator=generator))).real[:, None]
     x = 0.5 + 0.2 * x / x.std((2, 3), keepdim=True)
-    foreign = {"far: mnist": replace(data.images(folder, "mnist", "test").rows(0, 1000), size=28).dataset()}
+    ood = {"far: mnist": replace(data.images(folder, "mnist", "test").rows(0, 1000), size=28).dataset()}
     train, test = TensorDataset(x[:5000], y[:5000]), TensorDataset(x[5000:], y[5000:])
-    return Task(partial(four_convolutions, 8, 1), train, test, foreign, {"epochs": 15})
+    return Task(partial(four_convolutions, 8, 1), train, test, ood, {"epochs": 15})
 
 
 def hundred_classes(folder: Path | None) -> Task:
@@ -86,14 +86,14 @@ def hundred_classes(folder: Path | None) -> Task:
     whole, svhn, cifar = (
         _for_pretrained(data.images(folder, name, "test"), 64) for name in ("cifar100", "svhn", "cifar10")
     )
-    foreign = {"far: svhn": svhn.rows(0, 1000), "near: cifar10": cifar.rows(0, 1000)}
+    ood = {"far: svhn": svhn.rows(0, 1000), "near: cifar10": cifar.rows(0, 1000)}
     train, test = whole.rows(0, 4000), whole.rows(4000, 5000)
-    return Task(partial(_pretrained, 100), train, test, foreign, {"freeze_backbone": True})
+    return Task(partial(_pretrained, 100), train, test, ood, {"freeze_backbone": True})
 
 
 def hundred_examples(folder: Path | None) -> Task:
     task = fashion(folder)
-    return Task(task.build, TensorDataset(*task.train[:100]), task.test, task.foreign)
+    return Task(task.build, TensorDataset(*task.train[:100]), task.test, task.ood)
 
 
 def rare_classes(folder: Path | None) -> Task:
@@ -105,7 +105,7 @@ def rare_classes(folder: Path | None) -> Task:
         kept = torch.rand(len(y), generator=torch.Generator().manual_seed(0)) < 0.5**y
         return TensorDataset(x[kept], y[kept])
 
-    return Task(task.build, thinned(task.train, 20_000), thinned(task.test, 10_000), task.foreign)
+    return Task(task.build, thinned(task.train, 20_000), thinned(task.test, 10_000), task.ood)
 
 
 def table(folder: Path | None) -> Task:
@@ -113,10 +113,10 @@ def table(folder: Path | None) -> Task:
     pixels, labels = load_digits(return_X_y=True)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     x, y = torch.tensor(pixels).float()[order] / 16, torch.tensor(labels)[order]
-    foreign = {"near: 3 classes": TensorDataset(x[y >= 7], y[y >= 7])}
+    ood = {"near: 3 classes": TensorDataset(x[y >= 7], y[y >= 7])}
     x, y = x[y < 7], y[y < 7]
     train, test = TensorDataset(x[:700], y[:700]), TensorDataset(x[700:], y[700:])
-    return Task(partial(networks.mlp, 64, 7, (128, 128)), train, test, foreign)
+    return Task(partial(networks.mlp, 64, 7, (128, 128)), train, test, ood)
 
 
 TASKS = {

@@ -40,7 +40,7 @@ TINY = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Images whose class is their brightest third, noise as the foreign and context sets, and a linear table."""
+    """Images whose class is their brightest third, noise as the OOD and context sets, and a linear table."""
     root, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
     (root / "images").mkdir()
     y = np.arange(36) % 3
@@ -241,7 +241,7 @@ def test_settings_are_read_as_literals_or_text():
     assert setup == replace(fashion.PUBLISHED, kl_weights=(1e-3,), network="resnet18", top_k=None)
 
 
-@pytest.mark.parametrize(("change", "message"), [("epoch=3", "name=value"), ("context=mnist/train", "foreign")])
+@pytest.mark.parametrize(("change", "message"), [("epoch=3", "name=value"), ("context=mnist/train", "OOD")])
 def test_bad_settings_are_refused(change, message):
     with pytest.raises(typer.BadParameter, match=message):
         fashion.PUBLISHED.changed([change])
@@ -249,8 +249,8 @@ def test_bad_settings_are_refused(change, message):
 
 def test_the_contest_gives_each_column_its_best_rival(monkeypatch, tmp_path, capsys):
     (x, y), (x_test, y_test) = blobs(240), blobs(60, seed=1)
-    foreign = {"far: shifted": TensorDataset(x_test + 20, y_test)}
-    task = Task(partial(networks.mlp, 4, 3), TensorDataset(x, y), TensorDataset(x_test, y_test), foreign, {"epochs": 5})
+    ood = {"far: shifted": TensorDataset(x_test + 20, y_test)}
+    task = Task(partial(networks.mlp, 4, 3), TensorDataset(x, y), TensorDataset(x_test, y_test), ood, {"epochs": 5})
     monkeypatch.setitem(TASKS, "table", lambda folder: task)
     contest.main(["table"], seeds=1, results=tmp_path)
     rows = json.loads((tmp_path / "auto" / "table-0" / "scores.json").read_text())
