@@ -5,8 +5,7 @@ published. The other baselines are `fit(method="map")`, `fit(method="wvi-last-la
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar, Unpack, cast
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
@@ -16,9 +15,9 @@ from .data.inputs import Inputs
 from .data.limits import check_positive
 from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
 from .runtime.modes import seeded
-from .training import Recipe, Trainer, prepare
-from .training.fit import prepare_checked
-from .training.rates import default_rates
+from .training import Recipe, Trainer
+from .training.options import Options
+from .training.prepare import prepare_run
 from .training.settings import WarmCosine
 
 Model = TypeVar("Model", bound=Predictor)
@@ -57,7 +56,7 @@ def swag(
         model = SWAGNetwork(bnn.backbone, bnn.num_features, bnn.likelihood, rank=rank, draws=draws)
     model.posterior.loc = bnn.posterior.loc
 
-    def record(*_: Any) -> None:
+    def record(*_: object) -> None:
         if run.step + 1 in snapshot_steps:  # the run counts a step only after the optimiser has taken it
             model.record()
 
@@ -72,54 +71,61 @@ def swag(
         run.run().finish(calibrate=False)
     with seeded(run.seed, bnn.device):
         model.fix_draws(batches)
-    _inherit(model, bnn)
-    model.add_to_recipe({"swag_lr": lr, "rank": rank, "draws": draws, "snapshots": count})
+    model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
+    model.input_spec, model.history = bnn.input_spec, bnn.history
+    model.calibration.choose(bnn.calibration.novelty)
+    model.add_to_recipe({**bnn.recipe, "swag_lr": lr, "rank": rank, "draws": draws, "snapshots": count})
     return _finish(model, run, calibrate)
 
 
 def sngp(
-    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **prepare_options: Any
+    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **options: Unpack[Options]
 ) -> SNGP:
     """Train a copy of `network` as an `SNGP`, with a Gaussian process in place of its last layer.
 
     The arguments are `fit`'s. The factor is tuned on the validation data, with or without `calibrate`.
     """
-    run = prepare(network, train, method=Recipe("sngp", on_features=True), **prepare_options)
+
+    def convert(bnn: BNN) -> SNGP:
+        return SNGP(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.device)
+
+    run = prepare_run(network, train, _with_method(options, Recipe("sngp", on_features=True)), convert=convert)
     if run.splits.validation is None:
         raise ValueError("SNGP tunes its factor on held-out data, and there are none: pass more data, or validation=.")
     if calibrate:
         run.splits.check_held_out()
-    bnn, settings = run.whole, run.settings
-    with seeded(run.seed, bnn.device):
-        model = SNGP(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.device)
-    if prepare_options.get("lr") is None:  # the last layer is new, however well the network's own one fitted
-        settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
-    _inherit(model, bnn)
-    Trainer(model, run.recipe, settings, run.splits, run.info).run(progress=progress).finish(False)
+    model = cast(SNGP, run.run(progress=progress).finish(calibrate=False))
     model.fit_precision(run.splits.train.data).tune_factor(run.splits.validation.data)
     return _finish(model, run, calibrate)
 
 
 def weight_space_vi(
-    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **prepare_options: Any
+    network: nn.Module | str, train: Data, *, calibrate: bool = True, progress: bool = True, **options: Unpack[Options]
 ) -> AllLayersBNN:
     """Train a copy of `network` as an `AllLayersBNN`. The arguments are `fit`'s.
 
     There is no weight decay by default, since the prior does its work.
     """
+
+    def convert(bnn: BNN) -> BNN:
+        model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data).to(bnn.device)
+        model.posterior.loc = bnn.posterior.loc
+        return cast(BNN, model)  # under a recipe with no priors, a run needs only what every PyroNetwork has
+
     recipe = Recipe("wvi-all-layers", weight_decay=False)
-    run = prepare_checked(network, train, calibrate, method=recipe, **prepare_options)
-    bnn = run.whole
-    with seeded(run.seed, bnn.device):
-        model = AllLayersBNN(bnn.backbone, bnn.num_features, bnn.likelihood, bnn.num_data)
-    model.to(bnn.device).posterior.loc = bnn.posterior.loc
-    _inherit(model, bnn)
-    run = Trainer(model, run.recipe, run.settings, run.splits, run.info)
+    run = prepare_run(network, train, _with_method(options, recipe), calibrate, convert=convert)
+    model = cast(AllLayersBNN, run.whole)
     _move_at_the_weights_rate(run, model.all_layers.raw_scale)
     draws, model.num_draws = model.num_draws, 3  # or each epoch's validation would cost more than its training
     run.run(progress=progress).finish(calibrate=False)
     model.num_draws = draws
     return _finish(model, run, calibrate)
+
+
+def _with_method(options: Options, recipe: Recipe) -> Options:
+    if "method" in options:
+        raise TypeError(f"This baseline's method is {recipe.name}: drop method=, or pass it to fit.")
+    return options | {"method": recipe}
 
 
 def _move_at_the_weights_rate(run: Trainer, raw_scale: Tensor) -> None:
@@ -129,16 +135,6 @@ def _move_at_the_weights_rate(run: Trainer, raw_scale: Tensor) -> None:
         group["params"] = [parameter for parameter in group["params"] if parameter is not raw_scale]
     optimizer.add_param_group({"params": [raw_scale], "lr": run.settings.lr, "weight_decay": 0.0})
     run.optim.scheduler = LambdaLR(optimizer, WarmCosine(run.num_steps))
-
-
-def _inherit(model: Predictor, bnn: BNN) -> None:
-    """Give `model` what `prepare` and training noted on `bnn`."""
-    model.preprocessing, model.class_names = bnn.preprocessing, bnn.class_names
-    model.input_spec, model.history = bnn.input_spec, bnn.history
-    model.add_to_recipe(bnn.recipe)
-    model.calibration.choose(bnn.calibration.novelty)
-    if isinstance(model, BNN):
-        model.autocast, model.compiler = bnn.autocast, bnn.compiler
 
 
 def _finish(model: Model, run: Trainer, calibrate: bool) -> Model:
