@@ -9,7 +9,7 @@ from pyro.infer import SVI, Predictive, TraceMeanField_ELBO
 from torch import nn
 from torch.nn.functional import cross_entropy, softplus
 
-from pyro_rfvi import baselines, evaluate, guides, likelihoods, priors
+from pyro_rfvi import baselines, evaluate, function_draws, guides, likelihoods, priors
 from pyro_rfvi.models import SNGP, AllLayersBNN, SWAGNetwork
 from pyro_rfvi.models.baselines.sngp import RandomFeatures
 from pyro_rfvi.models.baselines.spectral import bound_spectral_norms
@@ -304,10 +304,16 @@ def test_stock_svi_trains_all_layers_and_makes_the_calibration_stale():
     train(model, x, y, steps=3)
     assert not any(torch.equal(before[name], parameter) for name, parameter in model.named_parameters())
     assert not model.calibration.fresh
-    with pytest.raises(TypeError, match="use a BNN"):
+    with pytest.raises(AttributeError, match="'AllLayersBNN' object has no attribute 'set_priors'"):
         model.set_priors(priors.IsotropicPrior())
-    with pytest.raises(TypeError, match="use Predictive"):
-        model.calibrated_head()
+    with pytest.raises(TypeError, match="need a BNN"):
+        function_draws(model, x)
+
+
+@pytest.mark.parametrize("baseline", [baselines.sngp, baselines.weight_space_vi])
+def test_a_baseline_takes_no_method(baseline):
+    with pytest.raises(TypeError, match="drop method="):
+        baseline(network(3), blobs(), method="map")
 
 
 def test_weight_space_vi_moves_its_scales_no_faster_than_its_weights():

@@ -1,4 +1,4 @@
-"""Ways to turn a batch of ordinary inputs into strange ones.
+"""Ways to turn a batch of in-distribution inputs into out-of-distribution (OOD) ones.
 
 Each maps a floating-point batch to a new one of the same shape, dtype and device. Random choices are made per
 example, and nothing waits for the device.

@@ -10,6 +10,8 @@ class AllLayers(nn.Module):
     `MeanField`'s do, so that the network learns before the noise grows.
     """
 
+    recordable = True
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.raw_scale = nn.Parameter(torch.empty(size).uniform_(-6, -5))

@@ -11,6 +11,7 @@ class Laplace(Point):
     The covariance is kept as L diag(scale²) Lᵀ. It and `gain` (Q, 1) are buffers, which no optimiser moves.
     """
 
+    recordable = True
     scale: Tensor
     mixing: Tensor
     gain: Tensor

@@ -7,8 +7,8 @@ from ..distributions import Head
 class Point(nn.Module):
     """A point estimate of Ψ. Under a prior, the ELBO then becomes the MAP objective.
 
-    Every posterior extends this one: it has `loc`, of shape (Q, H + 1) with the bias last, and calling it
-    gives the current `Head`.
+    Every posterior over the last layer extends this one: it has `loc`, of shape (Q, H + 1) with the bias last,
+    and calling it gives the current `Head`.
     """
 
     recordable = stackable = True

@@ -1,6 +1,6 @@
 """Pyro's ELBO without Pyro's cost at each step, which for a small network is most of the step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from pyro.util import warn_if_nan
 from torch import Tensor, nn
 
 from ..data import inputs
-from ..models import BNN
+from ..data.inputs import Inputs
 from ..models.parameters import register_parameters
+from ..models.pyro_network import PyroNetwork
 from ..runtime.parts import declares
 from ..runtime.private import BatchNorm, has_hooks
 
 _SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, Tensor, *np.sctypeDict.values()))
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
+_UNUSED_IN_STEPS = ("calibration", "channel_stats")
 _KINDS = ("linear", "activation", "batchnorm", "normalization", "dropout", "container", "flatten", "conv", "pooling")
 _STOCK = {getattr(nn, name, None) for kind in _KINDS for name in getattr(nn.modules, kind).__all__}
 
@@ -38,21 +40,21 @@ class RecordedELBO(TraceMeanField_ELBO):
         svi = SVI(bnn.model, bnn.guide, FusedOptim(adam), RecordedELBO(bnn))
     """
 
-    def __init__(self, bnn: BNN) -> None:
+    def __init__(self, bnn: PyroNetwork) -> None:
         super().__init__(max_plate_nesting=1)
         self.bnn = bnn
-        self._state: list[Any] = []
-        self._recordings: dict[Any, tuple[Callable[..., Any], list[Tensor], dict[str, Tensor]]] = {}
+        self._state: list[object] = []
+        self._recordings: dict[Hashable, tuple[Callable[..., Any], list[Tensor], dict[Tensor, str]]] = {}
 
-    def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], x: Any, y: Any) -> float:
+    def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], x: Inputs, y: Tensor) -> float:
         x, y = inputs.apply(inputs.as_tensor, x), inputs.as_tensor(y).detach()  # y may be x itself
-        state = [model, guide, *_state_of([self.bnn, *self.bnn.priors])]
+        state = [model, guide, *_state_of(self.bnn)]
         if state != self._state:
             self._state, self._recordings = state, {}
         layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in (*inputs.tensors(x), y)]
         key = (_inspect()["scale"], () if isinstance(x, Tensor) else tuple(x), *layouts)
         if key in self._recordings:
-            register_parameters(self.bnn, self._recordings[key][2].items())
+            register_parameters(self.bnn, self._recordings[key][2])
             with torch.no_grad():
                 loss, gradients = self._recordings[key][0](x, y)
         else:
@@ -64,7 +66,7 @@ class RecordedELBO(TraceMeanField_ELBO):
         warn_if_nan(value, "loss")
         return value
 
-    def _record(self, key: Any, model: Callable[..., Any], guide: Callable[..., Any], x: Any, y: Tensor) -> Any:
+    def _record(self, key: Hashable, model: Callable[..., Any], guide: Callable[..., Any], x: Inputs, y: Tensor) -> Any:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         for prior in self.bnn.priors:
@@ -72,13 +74,13 @@ class RecordedELBO(TraceMeanField_ELBO):
                 raise ValueError(f"{type(prior.context).__name__} cannot be recorded: use TraceMeanField_ELBO.")
         parameters: list[Tensor] = [parameter for parameter in self.bnn.parameters() if parameter.requires_grad]
         results: list[Any] = []
-        declared: dict[str, Tensor] = {}
+        declared: dict[Tensor, str] = {}
 
-        def step(x: Any, y: Tensor) -> Any:
+        def step(x: Inputs, y: Tensor) -> Any:
             model_trace, guide_trace = self._get_trace(model, guide, (x, y), {})
             for trace in (model_trace, guide_trace):
-                declared.update((name, trace.nodes[name]["value"].unconstrained()) for name in trace.param_nodes)
-            if not set(declared.values()) <= set(parameters):
+                declared.update((trace.nodes[name]["value"].unconstrained(), name) for name in trace.param_nodes)
+            if not set(declared) <= set(parameters):
                 raise ValueError("RecordedELBO trains one BNN's own parameters only: use TraceMeanField_ELBO.")
             _, loss = self._differentiable_loss_particle(model_trace, guide_trace)
             gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
@@ -106,12 +108,18 @@ def _as_backward_leaves_them(gradients: Sequence[Tensor | None], parameters: lis
     return results
 
 
-def _state_of(modules: list[Any]) -> list[Any]:
-    """All that a recording takes for granted about the modules and their descendants."""
-    state: list[Any] = []
+def _state_of(bnn: PyroNetwork) -> list[object]:
+    """All that a recording takes for granted about the parts that a step runs."""
+    modules: list[nn.Module] = [bnn, *bnn.priors]
+    calibration = bnn.calibration
+    skipped: tuple[str, ...] = _UNUSED_IN_STEPS  # among the network's own children, which come first
+    state: list[object] = [id(calibration.fresh), len(calibration.dependents)]  # a step only marks these as stale
     for module in modules:  # the list grows as it is read
         attributes = module.__dict__
-        modules += [child for child in attributes["_modules"].values() if child is not None]
+        modules += [
+            child for name, child in attributes["_modules"].items() if child is not None and name not in skipped
+        ]
+        skipped = ()
         state += [
             id(value) if type(value) is Tensor else value
             for name, value in attributes.items()
@@ -119,15 +127,16 @@ def _state_of(modules: list[Any]) -> list[Any]:
         ]
         state += [(id(p), p.requires_grad, p.dtype) for p in attributes["_parameters"].values() if p is not None]
         state += map(id, attributes["_buffers"].values())
-    return state + modules
+    return [*state, *modules]
 
 
-def is_safe_to_record(bnn: BNN) -> bool:
+def is_safe_to_record(bnn: PyroNetwork) -> bool:
     """Whether every part is a stock layer or declares itself `recordable`, so that no unknown code would be skipped."""
-    unused = {*bnn.calibration.modules(), bnn.channel_stats}
-    return all(_is_recordable(part) for root in (bnn, *bnn.priors) for part in root.modules() if part not in unused)
+    skipped = set(map(bnn.get_submodule, _UNUSED_IN_STEPS))
+    return all(_is_recordable(part) for root in (bnn, *bnn.priors) for _, part in root.named_modules(skipped))
 
 
 def _is_recordable(part: nn.Module) -> bool:
     counts_batches = isinstance(part, BatchNorm) and part.momentum is None
-    return (type(part) in _STOCK or declares(part, "recordable")) and not has_hooks(part) and not counts_batches
+    is_known = type(part) in _STOCK or (declares(part, "recordable") and bool(part.recordable))  # it may be a property
+    return is_known and not has_hooks(part) and not counts_batches

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 class TrainingRowsOnly(TorchFunctionMode):
     """While active, only the first `num_training` of `num_rows` inputs make BatchNorm's statistics.
 
-    The other rows are normalised by the training rows' statistics, as a foreign input will be at prediction, and
+    The other rows are normalised by the training rows' statistics, as an OOD input will be at prediction, and
     their gradients pass through those statistics. With the running ones as constants instead, a prior would push
     on the scale of the weights, which BatchNorm takes out again, and a strong one makes training diverge.
     """

@@ -5,6 +5,9 @@ from typing import Any
 from pyro import poutine
 from torch import nn
 
+from ..data.inputs import Inputs
+from .pyro_network import PyroNetwork
+
 _OUR_SITES = r"h|f|psi|(context|f_context|weights)_\d+"
 
 
@@ -26,13 +29,15 @@ class JoinedGuide(nn.Module):
         guide = bnn.joined_guide(model, AutoNormal)
     """
 
-    def __init__(self, networks: Sequence[Any], model: Callable[..., Any], autoguide: Callable[..., Any]) -> None:
+    def __init__(
+        self, networks: Sequence[PyroNetwork], model: Callable[..., Any], autoguide: Callable[..., Any]
+    ) -> None:
         super().__init__()
         self.bnn, self.others = networks[0], nn.ModuleList(networks[1:])
         ours = re.compile(f"({'|'.join(re.escape(bnn.prefix) for bnn in networks)})({_OUR_SITES})")
         self.auto = autoguide(poutine.block(model, hide_fn=lambda site: bool(ours.fullmatch(site["name"] or ""))))
 
-    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: Inputs, *args: Any, **kwargs: Any) -> Any:
         for bnn in (self.bnn, *self.others):
-            bnn._guide(x)
+            bnn.form().guide(x)
         return self.auto(x, *args, **kwargs)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,6 @@ class LastLayerNetwork(Predictor, FullPrecision):
     """The half of `BNN` that needs no Pyro: x → backbone → h → Ψ → f → likelihood."""
 
     bayesian: Tensor
-    name: str | None = None
 
     def __init__(self, backbone: nn.Module, num_features: int, likelihood: Likelihood, posterior: type[Point]) -> None:
         super().__init__()
@@ -45,11 +44,6 @@ class LastLayerNetwork(Predictor, FullPrecision):
         self.posterior = posterior(likelihood.num_outputs, num_features)
         self.register_buffer("bayesian", torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
         self._follow(next(backbone.parameters(), self.posterior.loc))
-
-    @property
-    def prefix(self) -> str:
-        """What the names of its Pyro sites begin with."""
-        return f"{self.name}." if self.name else ""
 
     @torch.no_grad()
     def predict(
@@ -100,7 +94,7 @@ class LastLayerNetwork(Predictor, FullPrecision):
         factor[: self.likelihood.num_functions] = self.calibration.factors()[1]
         return self.head().widened(factor)
 
-    def as_inputs(self, x: Any) -> Inputs:
+    def as_inputs(self, x: Data) -> Inputs:
         """A batch as tensors on the backbone's device, and in the dtype that it takes."""
         like = input_like(self.backbone)
         return inputs.move(x, self.posterior.loc if like is None else like)
@@ -131,7 +125,7 @@ class LastLayerNetwork(Predictor, FullPrecision):
         if isinstance(x, Tensor) and not torch.compiler.is_exporting():  # a traced program cannot branch on values
             inputs.check_values(x)
         try:
-            h = self._as_features(inputs.call(self.backbone, x), x)
+            h = self.as_features(inputs.call(self.backbone, x), x)
         except RuntimeError as error:
             error.add_note(f"The backbone was given a batch of {inputs.describe(x)}. Is that what it was trained on?")
             raise
@@ -145,7 +139,8 @@ class LastLayerNetwork(Predictor, FullPrecision):
             raise ValueError("The features are huge or not finite: check the inputs, and whether training diverged.")
         return h
 
-    def _as_features(self, h: Any, x: Inputs) -> Tensor:
+    def as_features(self, h: object, x: Inputs) -> Tensor:
+        """The backbone's output for x, checked and in the last layer's dtype."""
         expected = (inputs.count(x), self.num_features)
         if not isinstance(h, Tensor) or h.shape != expected:
             got = f"shape {tuple(h.shape)}" if isinstance(h, Tensor) else f"a {type(h).__name__}"

@@ -6,7 +6,7 @@ store is pointed at it.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import pyro
@@ -27,10 +27,10 @@ def _announce(label: str, parameter: Tensor, **options: Any) -> Tensor:
     return alias
 
 
-def register_parameters(owner: nn.Module, parameters: Iterable[tuple[str, Tensor]]) -> None:
-    """Declare each trainable one of the named `parameters` as a Pyro param site, for as long as `owner` lives."""
+def register_parameters(owner: nn.Module, names: Mapping[Tensor, str]) -> None:
+    """Declare each trainable parameter as a Pyro param site of that name, for as long as `owner` lives."""
     store = pyro.get_param_store()
-    for name, parameter in parameters:
+    for parameter, name in names.items():
         if parameter.requires_grad:
             if store._params.get(name) is not parameter:
                 check_unused(name)

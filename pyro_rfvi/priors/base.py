@@ -2,7 +2,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pyro.distributions as dist
@@ -23,14 +23,18 @@ KLWeight: TypeAlias = float | Literal["elbo"]
 class Term(NamedTuple):
     """One prior's part of the ELBO, -scale · Σ KL(q ‖ p), as the site that the guide and the model declare.
 
-    `mask` picks the points that count, and `in_weight_space` says that the site is Ψ rather than f.
+    `mask` picks the points that count.
     """
 
     q: dist.TorchDistribution
     p: dist.TorchDistribution
     scale: Tensor | float
-    mask: Tensor | None = None
-    in_weight_space: bool = False
+    mask: torch.BoolTensor | bool = True
+
+    @property
+    def size(self) -> int:
+        """The size of the site's plate: M for a pointwise prior, and Q for a joint one."""
+        return self.p.batch_shape[-1]
 
 
 class Prior(nn.Module, ABC):
@@ -54,6 +58,8 @@ class Prior(nn.Module, ABC):
     """
 
     needs_inputs = False
+    in_weight_space = False
+    """Whether its `term` is over Ψ itself rather than f, as `WeightPrior`'s is."""
     jitter = 1e-4
     """What a joint prior adds to the diagonal of the posterior's covariance, and built-in ones to their own."""
 
@@ -121,14 +127,15 @@ class Prior(nn.Module, ABC):
         """This prior's term for one step. `misfit` gives the batch's mean NLL, for a relative weight."""
         q, p = self.pair(head.first(points.num_outputs), points)
         self._warn_if_sampled(q, p)
-        size, mask = len(points), None
+        size = len(points)
+        mask: torch.BoolTensor | bool = True
         if self.subsets is not None or self.relative:
             kl = _divergence(q, p)
         if self.subsets is not None and self.subsets[1] < size:
             number, size = self.subsets
             candidates = torch.rand(number, len(points), device=kl.device).topk(size).indices
             worst = candidates[kl[..., candidates].sum(-1).argmax(-1, keepdim=True)].squeeze(-2)
-            mask = torch.zeros_like(kl, dtype=torch.bool).scatter_(-1, worst, True)
+            mask = cast(torch.BoolTensor, torch.zeros_like(kl, dtype=torch.bool).scatter_(-1, worst, True))
             kl = kl.gather(-1, worst)
         if self.kl_weight == "elbo":
             return Term(q, p, 1.0, mask)

@@ -30,7 +30,7 @@ class EmpiricalBayesPrior(Prior):
     :param batch_statistics: whether the reference's BatchNorm uses the points' own statistics.
     """
 
-    needs_inputs = True
+    recordable = needs_inputs = True
 
     def __init__(
         self,

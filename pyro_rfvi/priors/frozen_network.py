@@ -36,6 +36,11 @@ class Reference(nn.Module):
         self.batch_statistics = batch_statistics
         self._cut: tuple[nn.Module, Tensor] | None = None  # outside the state_dict, whose keys a call must not change
 
+    @property
+    def recordable(self) -> bool:
+        """A plain network's first call branches on its values."""
+        return self.weight is not None
+
     def train(self, mode: bool = True) -> Self:
         """Stay in eval mode: with dropout, the prior would change at every step."""
         return self

@@ -23,7 +23,7 @@ class LinearizedPrior(Prior):
     :param batch_statistics: whether the reference's BatchNorm uses the points' own statistics.
     """
 
-    needs_inputs = True
+    recordable = needs_inputs = True
 
     def __init__(
         self,

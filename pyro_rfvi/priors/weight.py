@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import pyro.distributions as dist
 from torch import Tensor
@@ -11,12 +12,12 @@ from .base import KLWeight, Prior, Term
 
 
 class WeightPrior(Prior):
-    """Ψ ~ N(0, std²) for each weight and bias of the last layer: ordinary variational inference, with no context.
+    """Ψ ~ N(0, std²) for each weight and bias of the last layer: weight-space variational inference, with no context.
 
     :param kl_weight: "elbo" is the true ELBO, and a number λ gives N · [mean NLL + λ · KL].
     """
 
-    recordable = True
+    recordable = in_weight_space = True
 
     def __init__(self, std: float = 1.0, kl_weight: KLWeight = "elbo") -> None:
         check_positive(std=std)
@@ -34,7 +35,12 @@ class WeightPrior(Prior):
         return joint_normal(mean, self.std**2 * h @ h.T, self.jitter)
 
     def term(self, head: Head, points: Points, num_data: int, misfit: Callable[[], Tensor] | None = None) -> Term:
-        return Term(head.weights(), self.weights(head.loc), self.site_scale(num_data), in_weight_space=True)
+        return Term(head.weights(), self.weights(head.loc), self.site_scale(num_data))
 
     def site_scale(self, num_data: int) -> float:
         return 1.0 if self.kl_weight == "elbo" else self.kl_weight * num_data
+
+
+def weight_prior_among(priors: Iterable[Prior]) -> WeightPrior:
+    """The one in weight space, or else N(0, 1): what a model draws Ψ from when nothing supplies it."""
+    return cast(WeightPrior, next((prior for prior in priors if prior.in_weight_space), None) or WeightPrior())

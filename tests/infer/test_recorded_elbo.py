@@ -7,14 +7,16 @@ import pyro
 import pytest
 import torch
 from pyro import poutine
+from pyro.contrib import gp
 from pyro.infer import SVI, TraceMeanField_ELBO
 from torch import nn
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import BNN, FusedOptim, RecordedELBO, Trajectory, contexts, guides, likelihoods, networks, priors
 from pyro_rfvi.infer.recorded_elbo import is_safe_to_record
+from pyro_rfvi.models import SNGP, AllLayersBNN
 from pyro_rfvi.training import steps
-from tests.toys import blobs, curve, small_bnn
+from tests.toys import blobs, curve, phase_one, small_bnn
 
 
 def eventful_run(bnn, elbo, x, y, fused):
@@ -92,6 +94,57 @@ def test_what_cannot_be_recorded_is_refused():
     for bnn, model, message in cases:
         with pytest.raises(ValueError, match=message):
             SVI(model or bnn.model, bnn.guide, pyro.optim.Adam({}), RecordedELBO(bnn)).step(*blobs())
+
+
+def test_which_of_our_parts_are_recorded():
+    bnn, (x, y) = small_bnn(), blobs()
+    trajectory = phase_one(bnn, x, y, steps=1)
+
+    def is_recorded(prior):
+        bnn.set_priors(prior)
+        return is_safe_to_record(bnn)
+
+    for context in (contexts.Adversarial(0.1, trajectory), contexts.Noise(), contexts.Batch(), contexts.Redrawn()):
+        assert is_recorded(priors.IsotropicPrior(context)) and is_recorded(priors.TrajectoryPrior(trajectory, context))
+    assert is_recorded(priors.WeightPrior())
+    for kind in (priors.LinearizedPrior, priors.EmpiricalBayesPrior):
+        assert is_recorded(kind(bnn, contexts.Box()))
+        assert not is_recorded(kind(networks.mlp(4, 3), contexts.Box()))
+        assert not is_recorded(kind(bnn, contexts.External(x)))
+    assert not is_recorded(priors.GPPrior(gp.kernels.RBF(4)))
+    for posterior in (guides.Point, guides.MeanField, guides.Correlated, guides.Laplace):
+        assert is_safe_to_record(small_bnn(posterior=posterior))
+    for kind in (AllLayersBNN, SNGP):
+        assert is_safe_to_record(kind(nn.Linear(4, 8).requires_grad_(False), 8, likelihoods.Categorical(3), 96))
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("base", [priors.WeightPrior, contexts.Noise, guides.MeanField])
+def test_fit_records_a_subclass_only_if_it_says_so(base, declared, monkeypatch):
+    own, recordings, record = type("Own", (base,), {"recordable": True} if declared else {}), [], RecordedELBO._record
+    recipe = {
+        priors.WeightPrior: rfvi.Recipe("own", lambda run: [own()]),
+        contexts.Noise: rfvi.Recipe("own", lambda run: [priors.IsotropicPrior(own())]),
+        guides.MeanField: rfvi.Recipe("own", posterior=own),
+    }[base]
+    monkeypatch.setattr(steps, "MIN_RECORDED_STEPS", 0)
+    monkeypatch.setattr(RecordedELBO, "_record", lambda *args: recordings.append(1) or record(*args))
+    rfvi.fit(networks.mlp(4, 3, hidden=(4,)), blobs(), method=recipe, epochs=1, seed=0, progress=False, device="cpu")
+    assert bool(recordings) == declared
+
+
+def test_calibrating_needs_no_new_recording_and_later_steps_make_it_stale():
+    bnn, (x, y), calls = small_bnn(), blobs(), []
+    bnn.backbone.register_forward_hook(lambda layer, *_: calls.append(layer.training))
+    svi = SVI(bnn.model, bnn.guide, pyro.optim.Adam({}), RecordedELBO(bnn))
+    svi.step(x, y)
+    bnn.calibrate((x, y))
+    svi.step(x, y)
+    assert sum(calls) == 1
+    assert not bnn.calibration.fresh
+    ensemble = rfvi.Ensemble([bnn]).calibrate((x, y))
+    svi.step(x, y)
+    assert not ensemble.calibration.fresh
 
 
 @pytest.mark.parametrize("is_cnn", [False, True])

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import pydoc
 import weakref
 
 import pyro
@@ -140,6 +141,12 @@ def test_render_model():
     source = pyro.render_model(bnn.model, (x, y), render_distributions=True).source
     assert all(part in source for part in ("h -> f", "f -> y", "f_context_0", "context_0", "data"))
     assert torch.equal(bnn.backbone[1].running_mean, statistics)
+
+
+def test_help_shows_the_generative_model():
+    bnn = small_bnn()
+    assert "y           ~ likelihood(f)" in pydoc.render_doc(bnn.model)
+    assert "q(Ψ), as the distributions" in pydoc.render_doc(bnn.guide)
 
 
 def test_the_backbone_runs_once():
@@ -297,7 +304,8 @@ def test_draws_from_a_prior_are_the_same_before_and_after_calibration(kind):
 
     def draws():
         torch.manual_seed(0)
-        return Predictive(bnn.model, num_samples=3)(x), function_draws(bnn, x, priors.IsotropicPrior(), draws=3)
+        functions = function_draws(bnn, x, priors.IsotropicPrior(), draws=3) if kind is BNN else None
+        return Predictive(bnn.model, num_samples=3)(x), functions
 
     before = draws()
     assert bnn.calibrate((x, y)).calibration.scaling.scale != 1

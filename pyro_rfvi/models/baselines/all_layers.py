@@ -1,36 +1,39 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any, NoReturn
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from ...data import inputs
+from ...data.inputs import Inputs
 from ...data.limits import check_positive
 from ...distributions import Head
-from ...guides import AllLayers
+from ...guides import AllLayers, MeanField
 from ...likelihoods import Likelihood
-from ...priors import Prior, WeightPrior
 from ...runtime.modes import evaluating
 from ...runtime.private import NormBase
 from .. import sites
-from ..bnn import BNN
-from .sampled import SampledNetwork, flatten, unflatten
+from ..training_pass import training_features
+from .sampled import SampledNetwork, unflatten
 
 _NORMALISATIONS = (NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
-class AllLayersBNN(SampledNetwork, BNN):
+class AllLayersBNN(SampledNetwork):
     """Mean-field variational inference on the weights of all layers (Blundell et al., 2015)::
 
         -ELBO = N · mean NLL + KL(q(θ) q(Ψ) ‖ N(0, prior_std²))
 
     The KL is analytic under `TraceMeanField_ELBO`. Normalisation layers and frozen weights stay deterministic.
     The sites are `theta` (the backbone's weights as one vector), `psi` and `y`, and `f` under `Predictive`.
+    For `set_priors`, `latent` or `function_draws`, use a `BNN`.
 
     :param draws: how many draws of the weights a prediction averages over.
     """
+
+    recordable = True
 
     def __init__(
         self,
@@ -43,62 +46,54 @@ class AllLayersBNN(SampledNetwork, BNN):
         draws: int = 30,
         name: str | None = None,
     ) -> None:
-        super().__init__(backbone, num_features, likelihood, num_data, name=name)
+        super().__init__(backbone, num_features, likelihood, MeanField)
+        self._configure(num_data, name)
         check_positive(prior_std=prior_std, draws=draws)
         self.prior_std, self.num_draws = prior_std, draws
         norms = [layer for layer in backbone.modules() if isinstance(layer, _NORMALISATIONS)]
         fixed = {weight for layer in norms for weight in layer.parameters()}
         self.weight_names = [name for name, w in backbone.named_parameters() if w.requires_grad and w not in fixed]
-        self.all_layers = AllLayers(len(self._mean())).to(self.posterior.loc)
+        self.all_layers = AllLayers(len(self.own_theta())).to(self.posterior.loc)
         self.bayesian.fill_(True)
 
-    def set_priors(self, *priors: Prior) -> NoReturn:
-        raise TypeError("An AllLayersBNN's prior is N(0, prior_std²) on every weight: use a BNN for other priors.")
-
-    def latent(self, x: Any) -> NoReturn:
-        raise TypeError("An AllLayersBNN cannot be part of another model: use a BNN.")
-
-    def calibrated_head(self) -> NoReturn:
-        raise TypeError("Draws of Ψ alone would miss an AllLayersBNN's other layers: use Predictive, or predict.")
-
-    def weight_prior(self) -> WeightPrior:
-        return WeightPrior(self.prior_std)
-
-    def random_tensors(self) -> dict[str, Tensor]:
-        return {name: self.backbone.get_parameter(name) for name in self.weight_names}
-
-    def draws(self) -> Iterator[tuple[Tensor, Tensor]]:
-        q, head = self.all_layers(self._mean()), self.posterior()
-        mean, std = q.mean, q.stddev
-        generator = torch.Generator(mean.device).manual_seed(0)
-        for _ in range(self.num_draws):
-            yield torch.normal(mean, std, generator=generator), head.draws(1, generator).loc[0]
-
-    def _mean(self) -> Tensor:
-        return flatten(self.random_tensors().values(), self.posterior.loc)
-
-    def _model(self, x: Any, y: Any = None) -> Tensor:
-        x, loc = self.as_inputs(x), self.posterior.loc
-        prior = dist.Normal(loc.new_zeros(()), self.prior_std, validate_args=False)
-        theta = pyro.sample(self.prefix + "theta", prior.expand(self.all_layers.raw_scale.shape).to_event(1))
-        p_psi = self.weight_prior().weights(loc)
-        if sites.predicting():
-            return self._predictive(theta, p_psi, x, y)
+    def training_model(self, x: Inputs, y: Tensor | None = None) -> Tensor:
+        """θ, Ψ ~ N(0, prior_std²), and y ~ likelihood(Ψ [backbone(x; θ), 1])."""
+        x, (p_theta, p_psi) = self.as_inputs(x), self._priors()
+        theta = pyro.sample(self.prefix + "theta", p_theta)
         psi = pyro.sample(self.prefix + "psi", p_psi)
         if theta.ndim > 1:
             raise ValueError("Each draw of the weights needs its own backbone pass: set vectorize_particles=False.")
         # Evaluating the loss is not training, and must leave BatchNorm's statistics alone.
         with nullcontext() if theta.requires_grad else evaluating(self.backbone):
-            batch, _ = self.context_points(x, {}, unflatten(theta, self.random_tensors()))
-        f = Head(psi).mean(batch.features)
+            h = training_features(self, unflatten(theta, self.random_tensors()), x, inputs.count(x))
+        f = Head(psi).mean(h)
         if f.requires_grad:
             f.register_hook(lambda _: self.calibration.expire())
         return sites.observe(self.prefix, self.likelihood, f, y, self.num_data)
 
-    def _guide(self, x: Any, y: Any = None) -> None:
-        pyro.sample(self.prefix + "theta", self.all_layers(self._mean()))
-        if sites.predicting():
-            sites.send_weights(self.prefix, self.posterior().weights())
-            return
+    def training_guide(self, x: Inputs, y: Tensor | None = None) -> None:
+        """q(θ) q(Ψ)."""
+        pyro.sample(self.prefix + "theta", self.all_layers(self.own_theta()))
         self._register_parameters()
         pyro.sample(self.prefix + "psi", self.posterior().weights())
+
+    def predictive_model(self, x: Inputs, y: Tensor | None = None) -> Tensor:
+        p_theta, p_psi = self._priors()
+        return self._predictive(pyro.sample(self.prefix + "theta", p_theta), p_psi, self.as_inputs(x), y)
+
+    def predictive_guide(self, x: Inputs, y: Tensor | None = None) -> None:
+        pyro.sample(self.prefix + "theta", self.all_layers(self.own_theta()))
+        sites.sample_posterior(self.prefix, self.posterior().weights())
+
+    def draws(self) -> Iterator[tuple[Tensor, Tensor]]:
+        q, head = self.all_layers(self.own_theta()), self.posterior()
+        mean, std = q.mean, q.stddev
+        generator = torch.Generator(mean.device).manual_seed(0)
+        for _ in range(self.num_draws):
+            yield torch.normal(mean, std, generator=generator), head.draws(1, generator).loc[0]
+
+    def _priors(self) -> tuple[dist.TorchDistribution, dist.TorchDistribution]:
+        """p(θ) and p(Ψ)."""
+        loc = self.posterior.loc
+        normal = dist.Normal(loc.new_zeros(()), self.prior_std, validate_args=False)
+        return normal.expand(self.all_layers.raw_scale.shape).to_event(1), normal.expand(loc.shape).to_event(2)

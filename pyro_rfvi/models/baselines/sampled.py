@@ -19,7 +19,7 @@ from ...data.inputs import Inputs
 from ...distributions import Head
 from ...predictions import Prediction
 from .. import sites
-from ..last_layer import LastLayerNetwork
+from ..pyro_network import PyroNetwork
 
 
 def flatten(tensors: Iterable[Tensor], like: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def unflatten(vector: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     }
 
 
-class SampledNetwork(LastLayerNetwork):
+class SampledNetwork(PyroNetwork):
     """p(y | x) = mean_s p(y | Ψ_s [backbone(x; θ_s), 1]), over the same `num_draws` draws at every call.
 
     θ is one vector, which stands in for the backbone's `random_tensors`. A prediction's features, which
@@ -44,10 +44,15 @@ class SampledNetwork(LastLayerNetwork):
     """
 
     num_draws: int
+    weight_names: list[str]
 
-    @abstractmethod
     def random_tensors(self) -> dict[str, Tensor]:
         """The backbone's tensors that θ holds, in order, by name."""
+        return {name: self.backbone.get_parameter(name) for name in self.weight_names}
+
+    def own_theta(self) -> Tensor:
+        """θ as the backbone has it now."""
+        return flatten(self.random_tensors().values(), self.posterior.loc)
 
     @abstractmethod
     def draws(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -86,14 +91,15 @@ class SampledNetwork(LastLayerNetwork):
     def _features_at(self, theta: Tensor, x: Inputs) -> Tensor:
         return inputs.call(self.backbone_at(theta), x).to(self.posterior.loc.dtype)
 
-    def _predictive(self, theta: Tensor, p_psi: dist.TorchDistribution, x: Inputs, y: Any) -> Tensor:
+    def _predictive(self, theta: Tensor, p_psi: dist.TorchDistribution, x: Inputs, y: Tensor | None) -> Tensor:
         """Declare the sites `psi`, `f` and `y` for θ (..., size). Calibration applies if the guide gave Ψ."""
-        psi, is_fitted = sites.receive_weights(self.prefix, p_psi)
+        with sites.Origin(self.prefix) as origin:
+            psi = pyro.sample(self.prefix + "psi", p_psi)
         rows = theta.reshape(theta.shape[:-1].numel(), theta.shape[-1])
         h = torch.stack([self._features_at(row, x) for row in rows])
         f = sites.per_plate(Head(psi).mean(h.reshape(*theta.shape[:-1], *h.shape[1:])))
         scale: Tensor | float = 1.0
-        if is_fitted:
+        if origin.is_posterior():
             with torch.no_grad():  # the discriminant was fitted to the draws' average features
                 average = self.raw_prediction(x).features if self.calibration.has_discriminant else h[0]
             f, scale = f + self.calibration.shift(average, None), self.calibration.factors()[0]

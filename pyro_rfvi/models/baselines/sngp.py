@@ -12,7 +12,7 @@ from ...data.inputs import Inputs
 from ...data.limits import check_positive
 from ...distributions import Head, with_bias
 from ...guides import Laplace
-from ...likelihoods import Categorical, Gaussian, Likelihood
+from ...likelihoods import Likelihood
 from ...predictions import Prediction
 from ...predictions.classes import ClassPrediction, LabelPrediction
 from ..bnn import BNN
@@ -45,6 +45,7 @@ class RandomFeatures(nn.Module):
     φ(h) = amplitude · sqrt(2/D) · cos(W h + b),    φ(h)·φ(h') ≈ amplitude² · exp(-‖h - h'‖² / (2 lengthscale²))
     """
 
+    recordable = True
     frequencies: Tensor
     phases: Tensor
 
@@ -77,6 +78,7 @@ class SNGP(BNN):
         8 for logits, which at 1 would be slow to grow and leave the model underconfident.
     """
 
+    recordable = True
     posterior: Laplace
     factor: Tensor
 
@@ -113,7 +115,8 @@ class SNGP(BNN):
         precision = self.ridge * torch.eye(self.num_features + 1, dtype=torch.float64, device="cpu")
         for x in self.batches(train).drawn():
             phi = self.features(x)
-            curvature = self._curvature(Head(self.posterior.loc).mean(phi)).reshape(len(phi), -1).amax(-1, True)
+            curvatures = self.likelihood.curvature(Head(self.posterior.loc).mean(phi))
+            curvature = curvatures.reshape(len(phi), -1).amax(-1, True)  # the outputs share one precision
             weighted = (curvature.sqrt() * with_bias(phi)).cpu().double()
             precision.addmm_(weighted.T, weighted)
         self.posterior.set_precision(precision)
@@ -140,7 +143,7 @@ class SNGP(BNN):
 
     @property
     def _mean_field(self) -> type[_Classes | _Labels]:
-        return _Classes if isinstance(self.likelihood, Categorical) else _Labels
+        return _Classes if self.likelihood.is_multiclass else _Labels
 
     def _through(self, head: Head, x: Inputs, channel_stats: bool) -> Prediction:
         p = super()._through(head, x, channel_stats)
@@ -155,10 +158,3 @@ class SNGP(BNN):
         slope = self._mean_field.slope if self.likelihood.is_discrete else 1.0
         self.factor.fill_(factor)
         self.posterior.gain.zero_()[: self.likelihood.num_functions] = factor / slope
-
-    def _curvature(self, f: Tensor) -> Tensor:
-        """The diagonal of the NLL's Hessian in f, (B, ...). The outputs share one precision, from the largest."""
-        p = self.likelihood.distribution(f)
-        if isinstance(self.likelihood, Categorical):
-            return p.probs * (1 - p.probs)
-        return self.likelihood.unit.square() / p.variance if isinstance(self.likelihood, Gaussian) else p.variance

@@ -41,7 +41,7 @@ class SWAGNetwork(SampledNetwork):
             if isinstance(layer, BatchNorm) and layer.track_running_stats and self.weight_names
         ]
         self.gaussian = SWAG(len(self._iterate()), rank).to(loc)
-        self.register_buffer("thetas", flatten(self.random_tensors().values(), loc).detach().repeat(draws, 1))
+        self.register_buffer("thetas", self.own_theta().detach().repeat(draws, 1))
         self.register_buffer("psis", loc.detach().repeat(draws, 1, 1))
 
     def record(self) -> None:
@@ -61,30 +61,28 @@ class SWAGNetwork(SampledNetwork):
         self.calibration.expire()
 
     def random_tensors(self) -> dict[str, Tensor]:
-        return self._weights() | self._statistics(self.backbone)
+        return super().random_tensors() | self._statistics(self.backbone)
 
     def draws(self) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.thetas, self.psis, strict=True)
 
-    def model(self, x: Any, y: Any = None) -> Tensor:
+    def predictive_model(self, x: Inputs, y: Tensor | None = None) -> Tensor:
         """SWAG has no prior, so run this with `guide`. Alone, it is the network at the last iterate."""
-        loc = self.posterior.loc.detach()
-        last = flatten(self.random_tensors().values(), loc).detach()
+        last, loc = self.own_theta().detach(), self.posterior.loc.detach()
         theta = pyro.sample("theta", dist.Delta(last, event_dim=1).mask(False))
         return self._predictive(theta, dist.Delta(loc, event_dim=2).mask(False), self.as_inputs(x), y)
 
-    def guide(self, x: Any, y: Any = None) -> None:
+    def predictive_guide(self, x: Inputs, y: Tensor | None = None) -> None:
         """One of the stored draws, at random."""
         uniform = dist.Categorical(logits=self.psis.new_zeros(self.num_draws))
         index = pyro.sample("draw", uniform.mask(False), infer={"is_auxiliary": True})
         pyro.sample("theta", dist.Delta(self.thetas[index], event_dim=1))
-        sites.send_weights(self.prefix, dist.Delta(self.psis[index], event_dim=2))
+        sites.sample_posterior(self.prefix, dist.Delta(self.psis[index], event_dim=2))
+
+    training_model, training_guide = predictive_model, predictive_guide  # an optimiser trains it, and not SVI
 
     def _iterate(self) -> Tensor:
-        return flatten([*self._weights().values(), self.posterior.loc], self.posterior.loc).detach()
-
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: self.backbone.get_parameter(name) for name in self.weight_names}
+        return flatten([*super().random_tensors().values(), self.posterior.loc], self.posterior.loc).detach()
 
     def _statistics(self, backbone: nn.Module) -> dict[str, Tensor]:
         return {

@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...contexts import Points
+from ...data.inputs import Inputs
 from ...likelihoods import Likelihood
 from ...models.bnn import BNN
+from ...models.training_pass import points_of
 from ...networks.cut import Backbone, Tap
 from ...priors import Prior
 from ...runtime.parts import declares
@@ -39,7 +42,7 @@ class StackedBNN(BNN):
         backbone = nn.Sequential(*(_StackedLinear(layer) if type(layer) is nn.Linear else layer for layer in layers))
         likelihood = _StackedLikelihood([member.likelihood for member in members])
         super().__init__(backbone, first.num_features, likelihood.inner, first.num_data)
-        self.likelihood: Any = likelihood
+        self.likelihood = cast(Likelihood, likelihood)  # it has the methods that training calls
         self.posterior = stack([member.posterior for member in members])
         self.members = tuple(members)
 
@@ -66,19 +69,15 @@ class StackedBNN(BNN):
     def release(self) -> None:
         """Give the members' parameters memory of their own again."""
         for member in self.members:
-            member.likelihood.flat = self.likelihood.inner.flat
+            member.likelihood.flat = cast(_StackedLikelihood, self.likelihood).inner.flat
             for parameter in member.parameters():
                 parameter.data = parameter.data.clone()
 
-    def context_points(self, x: Any, priors: dict[int, Prior], weights: Any = None) -> tuple[Points, dict[int, Points]]:
-        drawn: Any = {
-            index: rows for index, prior in priors.items() if (rows := prior.context.new_inputs(x)) is not None
-        }
-        parts = [x, *drawn.values()]
-        features = self.backbone(torch.cat(parts).transpose(0, 1)).split([len(part) for part in parts], dim=1)
-        batch, *others = (Points(h, None, self.likelihood.num_functions) for h in features)
-        new = dict(zip(drawn, others, strict=True))
-        return batch, {index: prior.context.points(batch, new.get(index)) for index, prior in priors.items()}
+    def context_points(
+        self, x: Inputs, priors: dict[int, Prior], weights: object = None
+    ) -> tuple[Points, dict[int, Points]]:
+        width = self.likelihood.num_functions
+        return points_of(x, priors, width, lambda rows, _: self.backbone(cast(Tensor, rows).transpose(0, 1)))
 
     def mean_outputs(self, x: Tensor) -> Tensor:
         """From (B, E, D) to (E, B, Q)."""
@@ -97,7 +96,7 @@ class _StackedLikelihood(nn.Module):
     def conform(self, y: Tensor, f: Tensor) -> Tensor:
         return self.inner.conform(y.transpose(0, 1).flatten(0, 1), f.flatten(0, 1)).unflatten(0, f.shape[:2])
 
-    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> Any:
+    def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:
         return self.inner.distribution(f, scale)
 
     def example_weights(self, y: Tensor) -> Tensor | None:
