@@ -19,8 +19,7 @@ from torch import Tensor
 from ..data.folders import ImageFolder
 from ..data.images import open_image
 from ..evaluation import plots
-from ..evaluation.evaluate import example_scores, summarise
-from ..evaluation.metrics import classwise_ece, classwise_gaps
+from ..evaluation.evaluate import classwise_gaps, example_scores, summarise
 from . import predictions
 from .console import listed, note
 from .inputs import Examples, fingerprint
@@ -89,11 +88,7 @@ class Report:
         if self._scored.empty:
             return {}
         p, y = self._scored_pair
-        scores = example_scores(p, y, with_strangeness=False)
-        results = summarise({name: values.flatten().double() for name, values in scores.items()})
-        if self.examples.classes is not None:
-            results["classwise_ece"] = classwise_ece(classwise_gaps(p.probs, y), len(y))
-        return results
+        return summarise(example_scores(p, y), classwise_gaps(p, y))
 
     @cached_property
     def cautions(self) -> list[str]:

@@ -1,14 +1,15 @@
 """A model's draws as ArviZ reads them."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data.batches import Data
-from ..data.inputs import Inputs
+from ..data.limits import check_positive
 from ..data.targets import as_columns
 from ..models import BNN
 from ..priors import Prior
@@ -24,7 +25,7 @@ MAX_NUMBERS = 2**26
 def to_arviz(
     bnn: BNN,
     x: Data,
-    y: Any = None,
+    y: Tensor | ArrayLike | None = None,
     prior: Prior | None = None,
     *,
     draws: int | None = None,
@@ -59,21 +60,12 @@ def to_arviz(
         idata = to_arviz(bnn, x, y, prior=bnn.priors[0])
         az.loo(idata)
     """
-    targets: list[Tensor] = []
-
-    def inputs() -> Iterator[Inputs]:
-        if y is not None:
-            yield from bnn.batches(x, batch_size).unlabelled()
-            return
-        for batch, batch_y in bnn.batches(x, batch_size):
-            targets.append(batch_y)
-            yield batch
-
-    batches = read_points(bnn, inputs(), prior)
+    batches, targets = read_points(bnn, x, prior, batch_size, labelled=y is None)
     size = sum(map(len, batches))
     observed = as_columns(torch.cat(targets) if y is None else y, bnn.likelihood.width, size)
     number, kept = _choose_sizes(bnn, size, prior is not None, draws, outputs)
-    posterior = posterior_draws(bnn, batches, number, kept, observed, seed)
+    noise_rows = range(bnn.likelihood.num_functions, bnn.likelihood.num_outputs)
+    posterior = posterior_draws(bnn, batches, number, kept, seed, observed, psi_rows=[*kept, *noise_rows])
     before = None if prior is None else prior_draws(bnn, prior, batches, number, kept, seed + 1)
     return _assemble(bnn, kept, observed, posterior, before)
 
@@ -88,8 +80,7 @@ def _choose_sizes(
         draws = min(max(MAX_PRODUCTS // (weights.numel() * (size + 100)), MIN_DRAWS), DRAWS)
         if draws < DRAWS:
             cuts.append(f"makes {draws} draws rather than {DRAWS} (set draws= to choose)")
-    if draws < 1:
-        raise ValueError(f"draws must be at least 1, got {draws}.")
+    check_positive(draws=draws)
     if outputs is None:
         room = max(MAX_NUMBERS // (draws * (weights.shape[1] + size * (1 + has_prior))), 1)
         outputs = range(min(room, width))
@@ -108,9 +99,8 @@ def _assemble(bnn: BNN, kept: list[int], observed: Tensor, posterior: Draws, pri
     import arviz
     import xarray
 
-    assert posterior.psi is not None and posterior.log_likelihood is not None
     names, width = output_names(bnn), observed.shape[1]
-    psi, psi_noise = posterior.psi[:, : len(kept)], posterior.psi[:, len(kept) :]
+    psi, psi_noise = posterior["psi"][:, : len(kept)], posterior["psi"][:, len(kept) :]
     coords = {
         "chain": [0],
         "draw": range(len(psi)),
@@ -134,19 +124,19 @@ def _assemble(bnn: BNN, kept: list[int], observed: Tensor, posterior: Draws, pri
         """ArviZ tells discrete data by their dtype."""
         if support.is_discrete:
             return values.cpu().double().clamp_max(2.0**62).long()
-        return values.cpu().to(posterior.y.dtype, copy=True)
+        return values.cpu().to(posterior["y"].dtype, copy=True)
 
     groups = {
-        "posterior": {"psi": drawn(psi, "output", "feature"), "f": drawn(posterior.f, "obs", "output")},
-        "posterior_predictive": {"y": drawn(as_targets(posterior.y), *y_dims)},
-        "log_likelihood": {"y": drawn(posterior.log_likelihood, *y_dims)},
+        "posterior": {"psi": drawn(psi, "output", "feature"), "f": drawn(posterior["f"], "obs", "output")},
+        "posterior_predictive": {"y": drawn(as_targets(posterior["y"]), *y_dims)},
+        "log_likelihood": {"y": drawn(posterior["log_likelihood"], *y_dims)},
         "observed_data": {"y": array(as_targets(observed), *y_dims)},
     }
     if psi_noise.numel():
         groups["posterior"]["psi_noise"] = drawn(psi_noise, "noise_output", "feature")
     if prior is not None:
-        groups["prior"] = {"f": drawn(prior.f, "obs", "output")}
-        groups["prior_predictive"] = {"y": drawn(as_targets(prior.y), *y_dims)}
+        groups["prior"] = {"f": drawn(prior["f"], "obs", "output")}
+        groups["prior_predictive"] = {"y": drawn(as_targets(prior["y"]), *y_dims)}
     attrs = {"inference_library": "pyro_rfvi", "num_outputs": len(names)}
     tree = xarray.DataTree.from_dict({name: xarray.Dataset(group, attrs=attrs) for name, group in groups.items()})
     return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,9 +12,7 @@ from torch.distributions import Distribution, Independent, MultivariateNormal
 
 from ..contexts import Points
 from ..data.batches import Data
-from ..data.inputs import Inputs
-from ..data.limits import MAX_DRAWN, check_limit
-from ..data.targets import as_columns
+from ..data.limits import MAX_DRAWN, check_limit, check_positive
 from ..distributions import Head
 from ..models import BNN
 from ..priors import Prior
@@ -22,20 +21,14 @@ from ..runtime.modes import seeded
 BLOCK = 2**22
 """Draws are made a few at a time, in tensors of about this many numbers."""
 
+Draws: TypeAlias = dict[str, Tensor]
+"""S draws at B inputs, on the CPU, for K chosen outputs and targets of D columns.
 
-class Draws(NamedTuple):
-    """S draws at B inputs, on the CPU, for K chosen outputs and targets of D columns.
-
-    :param f: (S, B, K): logits, log rates, or a regression's mean in the targets' units.
-    :param y: (S, B, D), targets simulated from all the outputs.
-    :param log_likelihood: (S, B, D), of each observed value, if any were given.
-    :param psi: (S, K + noise outputs, H + 1), the last layer's weights behind the posterior's f.
-    """
-
-    f: Tensor
-    y: Tensor
-    log_likelihood: Tensor | None = None
-    psi: Tensor | None = None
+- "f", (S, B, K): logits, log rates, or a regression's mean in the targets' units.
+- "y", (S, B, D): targets simulated from all the outputs.
+- "log_likelihood", (S, B, D): of each observed value, if any were given.
+- "psi", (S, R, H + 1): R chosen rows of the last layer's weights behind the posterior's f.
+"""
 
 
 def function_draws(
@@ -54,32 +47,43 @@ def function_draws(
 
     :param outputs: the numbers or class names of the K outputs to keep; by default all.
     """
-    batches = read_points(bnn, bnn.batches(x, batch_size).unlabelled(), prior)
+    batches, _ = read_points(bnn, x, prior, batch_size)
     kept = output_indices(bnn, range(bnn.likelihood.num_functions) if outputs is None else outputs)
     if prior is None:
-        return posterior_draws(bnn, batches, draws, kept, seed=seed, keep_psi=False).f
-    return prior_draws(bnn, prior, batches, draws, kept, seed).f
+        return posterior_draws(bnn, batches, draws, kept, seed)["f"]
+    return prior_draws(bnn, prior, batches, draws, kept, seed)["f"]
 
 
 @dataclass(frozen=True)
-class Read(Points):
-    """Points, with what the calibration adds to the posterior's outputs there."""
+class QueryPoints(Points):
+    """One batch of the inputs: its `rows` among them, and the `shift` that calibration adds to the posterior's f."""
 
-    shift: Tensor | float = 0.0
+    rows: slice
+    shift: Tensor | float
 
 
-def read_points(bnn: BNN, batches: Iterable[Inputs], prior: Prior | None = None) -> list[Read]:
-    """One backbone pass over the batches. Their inputs are kept only if `prior` may read them."""
+def read_points(
+    bnn: BNN, data: Data, prior: Prior | None, batch_size: int | None, labelled: bool = False
+) -> tuple[list[QueryPoints], list[Tensor]]:
+    """One backbone pass: each batch's points, and its targets if `labelled`. Inputs are kept if `prior` reads them."""
     if not isinstance(bnn, BNN):
-        raise TypeError(f"Draws need a BNN, got {type(bnn).__name__}; of an ensemble, pass one of its members.")
+        raise TypeError(
+            f"Draws of f = Ψh need a BNN, whose only random weights are Ψ, got {type(bnn).__name__}: call its predict "
+            "instead, or of an ensemble pass one of its members."
+        )
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
     keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
-    read = ((x, *bnn.features_and_shift(x)) for x in batches)
-    return [Read(h, bnn.as_inputs(x) if keep else None, width, shift) for x, h, shift in read]
+    batches, points, targets, start = bnn.batches(data, batch_size), [], [], 0
+    for x, y in batches if labelled else zip(batches.unlabelled(), repeat(None)):
+        h, shift = bnn.features_and_shift(x)
+        points.append(QueryPoints(h, bnn.as_inputs(x) if keep else None, width, slice(start, start + len(h)), shift))
+        targets += [] if y is None else [y]
+        start += len(h)
+    return points, targets
 
 
-def output_names(bnn: BNN) -> list[Any]:
+def output_names(bnn: BNN) -> list[str] | list[int]:
     """The class names if they are known, and otherwise the outputs' numbers."""
     names, width = bnn.class_names, bnn.likelihood.num_functions
     return list(names) if names is not None and len(names) == width else list(range(width))
@@ -98,35 +102,32 @@ def output_indices(bnn: BNN, outputs: Iterable[int | str]) -> list[int]:
 @torch.no_grad()
 def posterior_draws(
     bnn: BNN,
-    batches: Sequence[Read],
+    batches: Sequence[QueryPoints],
     number: int,
     outputs: Sequence[int],
-    y: Any = None,
-    seed: int = 0,
-    keep_psi: bool = True,
+    seed: int,
+    y: Tensor | None = None,
+    psi_rows: Sequence[int] = (),
 ) -> Draws:
-    """`number` whole functions f = Ψh, as `Predictive` draws them, and the log likelihood of y under each."""
-    head, likelihood = bnn.calibrated_head(), bnn.likelihood
-    size = sum(map(len, batches))
+    """`number` whole functions f = Ψh, as `Predictive` draws them, and the log likelihood of y (B, D) under each."""
+    head = bnn.calibrated_head()
     if y is not None:
         bnn.check_likelihood()
-        y = as_columns(y, likelihood.width, size)
-        likelihood.check(y)
-    rows = [*outputs, *range(likelihood.num_functions, likelihood.num_outputs)] if keep_psi else []
-    table = _Table(bnn, number, size, outputs, bnn.calibration.factors()[0], y, len(rows) * head.loc.shape[1])
-    psi = head.loc.new_empty(number, len(rows), head.loc.shape[1], device="cpu")
+        bnn.likelihood.check(y)
+    table = _Table(bnn, number, batches, outputs, bnn.calibration.factors()[0], y, len(psi_rows) * head.loc.shape[1])
+    psi = head.loc.new_empty(number, len(psi_rows), head.loc.shape[1], device="cpu")
     with seeded(seed, head.loc.device):
         for draws in _slices(number, max(head.loc.numel(), len(head.loc) * max(map(len, batches)))):
             weights = head.weights().sample(torch.Size([draws.stop - draws.start]))
-            psi[draws] = weights[:, rows]
-            for span, points in _spans(batches):
-                table.fill(draws, span, Head(weights).mean(points.features) + points.shift)
-    return table.draws()._replace(psi=psi if keep_psi else None)
+            psi[draws] = weights[:, list(psi_rows)]
+            for points in batches:
+                table.fill(draws, points.rows, Head(weights).mean(points.features) + points.shift)
+    return table.draws | {"psi": psi}
 
 
 @torch.no_grad()
 def prior_draws(
-    bnn: BNN, prior: Prior, batches: Sequence[Read], number: int, outputs: Sequence[int], seed: int = 0
+    bnn: BNN, prior: Prior, batches: Sequence[QueryPoints], number: int, outputs: Sequence[int], seed: int
 ) -> Draws:
     """`number` draws from p(f): independent at each point for a pointwise prior, and joint within a batch otherwise.
 
@@ -135,12 +136,12 @@ def prior_draws(
     head, width = Head(bnn.posterior.loc), bnn.likelihood.num_functions
     prior.check(head.first(width))
     prior.to(head.loc)
-    table = _Table(bnn, number, sum(map(len, batches)), outputs)
+    table = _Table(bnn, number, batches, outputs)
     with seeded(seed, head.loc.device):
-        for span, points in _spans(batches):
+        for points in batches:
             p = prior.distribution(points)
             is_joint = prior.is_joint(p, points)
-            if is_joint and span.start == 0 and len(batches) > 1:
+            if is_joint and points is batches[0] and len(batches) > 1:
                 warnings.warn(
                     f"{type(prior).__name__} is joint across points, and is drawn for {len(points)} inputs at a time, "
                     "so each point's draws are right but do not join up between batches: raise batch_size for that.",
@@ -149,8 +150,9 @@ def prior_draws(
             noise = Head(head.loc[width:]).mean(points.features)
             for draws in _slices(number, len(points) * len(head.loc)):
                 f = _sample(p, draws.stop - draws.start).to(noise)
-                table.fill(draws, span, torch.cat([f.mT if is_joint else f, noise.expand(len(f), -1, -1)], dim=-1))
-    return table.draws()
+                f = torch.cat([f.mT if is_joint else f, noise.expand(len(f), -1, -1)], dim=-1)
+                table.fill(draws, points.rows, f)
+    return table.draws
 
 
 class _Table:
@@ -160,22 +162,22 @@ class _Table:
         self,
         bnn: BNN,
         number: int,
-        size: int,
+        batches: Sequence[QueryPoints],
         outputs: Sequence[int],
         scale: Tensor | float = 1.0,
         y: Tensor | None = None,
         weights: int = 0,
     ) -> None:
-        if number < 1:
-            raise ValueError(f"draws must be at least 1, got {number}.")
+        check_positive(draws=number)
+        size = batches[-1].rows.stop
         per_draw = weights + size * (len(outputs) + bnn.likelihood.width * (1 if y is None else 3))
         check_limit(number * per_draw, MAX_DRAWN, "numbers to draw", "ask for fewer draws, inputs or outputs")
         self.likelihood, self.scale = bnn.likelihood, scale
         self.shape, self.outputs, self.observed = (number, size), list(outputs), y
-        self.columns: dict[str, Tensor] = {}
+        self.draws: Draws = {}
 
     def fill(self, draws: slice, rows: slice, f: Tensor) -> None:
-        p: Any = self.likelihood.distribution(f, self.scale)
+        p: Distribution = self.likelihood.distribution(f, self.scale)
         p = p.base_dist if isinstance(p, Independent) else p
         block = {"f": self.likelihood.in_user_units(f, self.scale)[..., self.outputs], "y": _simulate(p)}
         if self.observed is not None:
@@ -183,12 +185,9 @@ class _Table:
             block["log_likelihood"] = _log_prob(p, y.reshape(block["y"].shape[1:]))
         for name, values in block.items():
             values = values.reshape(*f.shape[:2], -1)
-            if name not in self.columns:
-                self.columns[name] = values.new_empty(*self.shape, values.shape[-1], device="cpu")
-            self.columns[name][draws, rows] = values
-
-    def draws(self) -> Draws:
-        return Draws(**self.columns)
+            if name not in self.draws:
+                self.draws[name] = values.new_empty(*self.shape, values.shape[-1], device="cpu")
+            self.draws[name][draws, rows] = values
 
 
 def _log_prob(p: Distribution, y: Tensor) -> Tensor:
@@ -217,7 +216,7 @@ def _simulate(p: Distribution) -> Tensor:
     return p.sample()
 
 
-def _sample(p: Any, number: int) -> Tensor:
+def _sample(p: Distribution, number: int) -> Tensor:
     if isinstance(p, MultivariateNormal) and p.scale_tril.ndim == 3 and p.scale_tril.stride(0) == 0:
         # The outputs share one covariance, so one matrix product does what torch does a vector at a time.
         return p.loc + p.loc.new_empty(number, *p.loc.shape).normal_() @ p.scale_tril[0].T
@@ -227,10 +226,3 @@ def _sample(p: Any, number: int) -> Tensor:
 def _slices(number: int, cost: int) -> Iterator[slice]:
     step = max(BLOCK // cost, 1)
     return (slice(start, min(start + step, number)) for start in range(0, number, step))
-
-
-def _spans(batches: Sequence[Read]) -> Iterator[tuple[slice, Read]]:
-    start = 0
-    for points in batches:
-        yield slice(start, start + len(points)), points
-        start += len(points)

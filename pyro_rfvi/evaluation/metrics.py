@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.limits import check_positive
 from ..data.targets import check_labels
 
 
@@ -76,28 +77,27 @@ def selective_auc(correct: Tensor, uncertainty: Tensor) -> float:
     return coverage_curve(correct, uncertainty).accuracy.mean().item()
 
 
-def auroc(ordinary: Tensor, foreign: Tensor) -> float:
-    """The chance that a foreign input (M,) scores higher than an ordinary one (N,); a tie counts half."""
+def auroc(in_distribution: Tensor, ood: Tensor) -> float:
+    """The chance that an OOD input (M,) scores higher than an in-distribution one (N,); a tie counts half."""
     from sklearn.metrics import roc_auc_score
 
-    ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
-    is_foreign = torch.cat([torch.zeros_like(ordinary), torch.ones_like(foreign)])
-    return float(roc_auc_score(is_foreign.numpy(), torch.cat([ordinary, foreign]).numpy()))
+    in_distribution, ood = _vector("in_distribution", in_distribution), _vector("ood", ood)
+    is_ood = torch.cat([torch.zeros_like(in_distribution), torch.ones_like(ood)])
+    return float(roc_auc_score(is_ood.numpy(), torch.cat([in_distribution, ood]).numpy()))
 
 
-def fpr95(ordinary: Tensor, foreign: Tensor) -> float:
-    """The share of `foreign` (M,) accepted by the lowest threshold that accepts 95% of `ordinary` (N,).
+def fpr95(in_distribution: Tensor, ood: Tensor) -> float:
+    """The share of `ood` (M,) accepted by the lowest threshold that accepts 95% of `in_distribution` (N,).
 
-    Higher scores are stranger, and a score at the threshold is accepted.
+    Higher scores are more novel, and a score at the threshold is accepted.
     """
-    ordinary, foreign = _vector("ordinary", ordinary), _vector("foreign", foreign)
-    threshold = ordinary.kthvalue(math.ceil(95 * len(ordinary) / 100)).values
-    return (foreign <= threshold).double().mean().item()
+    in_distribution, ood = _vector("in_distribution", in_distribution), _vector("ood", ood)
+    threshold = in_distribution.kthvalue(math.ceil(95 * len(in_distribution) / 100)).values
+    return (ood <= threshold).double().mean().item()
 
 
 def _bin_of(probabilities: Tensor, bins: int) -> Tensor:
-    if bins < 1:
-        raise ValueError(f"bins must be 1 or more; got {bins}.")
+    check_positive(bins=bins)
     low, high = probabilities.aminmax()
     if low < 0 or high > 1 + 1e-4:  # a mean of probabilities can round to above 1
         raise ValueError(f"confidence spans {low:g} to {high:g}; pass probabilities, not logits.")

@@ -13,33 +13,37 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data.batches import Data, in_memory
 from ..data.inputs import as_tensor
+from ..data.limits import check_positive
 from ..models import BNN, Predictor
 from ..predictions import Classification, Prediction, ValuePrediction
 from ..predictions.base import check_probability
 from ..priors import Prior
 from . import metrics
 from .draws import function_draws, output_indices, output_names
+from .evaluate import example_scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["accuracy_coverage", "errors", "functions", "history", "novelty", "reliability"]
 
-_GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 1}
+Array = Tensor | ArrayLike
+
+_REFERENCE_LINE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1, "zorder": 1}
 
 
-def reliability(p: Prediction, y: Any, *, bins: int = 15, label: str | None = None, ax: Axes | None = None) -> Axes:
+def reliability(p: Prediction, y: Array, *, bins: int = 15, label: str | None = None, ax: Axes | None = None) -> Axes:
     """What the prediction p promised against what happened. Below the diagonal it is overconfident.
 
     For classes that is accuracy against confidence, in `bins` bins, with each dot's area growing with its bin's
     share of the examples. For values it is the share of targets inside each of `bins` central intervals.
     """
-    if bins < 1:
-        raise ValueError(f"bins must be at least 1, got {bins}.")
+    check_positive(bins=bins)
     if isinstance(p, ValuePrediction):
         y = p.targets(y).reshape(p.mean.shape)
         promised = torch.arange(1, bins + 1, device="cpu") / (bins + 1)
@@ -48,12 +52,12 @@ def reliability(p: Prediction, y: Any, *, bins: int = 15, label: str | None = No
         )
         sizes, titles = np.full(bins, 16.0), ("Level of the interval", "Share of targets inside")
     else:
-        confidence, correct, _ = _answers(p, y)
-        table = metrics.reliability(confidence, correct, bins)
+        scores = example_scores(_checked(p), y)
+        table = metrics.reliability(scores["confidence"], scores["correct"], bins)
         promised, happened, counts = (column[table.counts > 0] for column in table)
         sizes, titles = 10 + 250 * _array(counts / counts.sum()), ("Confidence (dot area: examples)", "Accuracy")
     ax = _axes(ax)
-    ax.plot([0, 1], [0, 1], **_GUIDE)
+    ax.plot([0, 1], [0, 1], **_REFERENCE_LINE)
     (line,) = ax.plot(_array(promised), _array(happened), linewidth=0.8, label=_plain(label))
     ax.scatter(_array(promised), _array(happened), sizes, color=line.get_color(), alpha=0.75, linewidths=0, zorder=3)
     ax.set(xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
@@ -61,25 +65,24 @@ def reliability(p: Prediction, y: Any, *, bins: int = 15, label: str | None = No
 
 
 def novelty(
-    ordinary: Prediction,
-    foreign: Mapping[str, Prediction] | None = None,
+    p: Prediction,
+    ood: Mapping[str, Prediction] | None = None,
     *,
     rate: float | None = None,
-    label: str = "ordinary",
+    label: str = "in-distribution",
     bins: int = 40,
     log: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Histograms of `novelty` for one model's predictions on ordinary inputs and on each named foreign set.
+    """Histograms of `novelty` for one model's predictions: p on in-distribution inputs, and each named one in `ood`.
 
     :param rate: mark the threshold above which `is_novel(rate)` flags an input.
     :param log: use a logarithmic axis, which suits an uncalibrated classifier, whose novelty is its entropy.
     """
-    if not isinstance(foreign, Mapping | None):
-        raise TypeError(f'foreign must map names to predictions, as in {{"svhn": p}}, got {type(foreign).__name__}.')
-    scores = [(name, _checked(p).novelty) for name, p in [(label, ordinary), *(foreign or {}).items()]]
-    if rate is not None:
-        ordinary.is_novel(rate)  # raises, with the remedy, if there is no such threshold
+    if not isinstance(ood, Mapping | None):
+        raise TypeError(f'ood must map names to predictions, as in {{"svhn": p}}, got {type(ood).__name__}.')
+    scores = [(name, _checked(each).novelty) for name, each in [(label, p), *(ood or {}).items()]]
+    threshold = None if rate is None else p.novelty_threshold(rate)
     pooled = np.concatenate([_array(values) for _, values in scores])
     if log and pooled.min() <= 0:
         raise ValueError(f"log=True needs positive scores, and the least is {pooled.min():g}: leave it off.")
@@ -90,16 +93,16 @@ def novelty(
         text = f"{name} (AUROC {metrics.auroc(scores[0][1], values):.3f})" if index else name
         counts, _ = np.histogram(_array(values).clip(edges[0], edges[-1]), edges)
         ax.stairs(counts / len(values), edges, fill=True, alpha=0.6, label=_plain(text))
-    if rate is not None and ordinary.held_out is not None:
-        ax.axvline(float(ordinary.novelty_threshold(rate)), label=f"is_novel({rate:g})", **_GUIDE)
+    if threshold is not None:
+        ax.axvline(float(threshold), label=f"is_novel({rate:g})", **_REFERENCE_LINE)
     ax.set_ylim(0, 1.3 * ax.dataLim.ymax)  # room for the legend
     return _finish(ax, "Novelty", "Share of inputs")
 
 
-def accuracy_coverage(p: Classification, y: Any, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+def accuracy_coverage(p: Classification, y: Array, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """The accuracy when only the answers of lowest entropy are given. The area under it is `selective_auc`."""
-    _, correct, entropy = _answers(p, y)
-    curve = metrics.coverage_curve(correct, entropy)
+    scores = example_scores(_checked(p, Classification, "classes or labels"), y)
+    curve = metrics.coverage_curve(scores["correct"], scores["uncertainty"])
     ax = _axes(ax)
     ax.plot(_array(curve.coverage), _array(curve.accuracy), label=_plain(label))
     ax.set_xlim(0, 1.02)
@@ -107,14 +110,13 @@ def accuracy_coverage(p: Classification, y: Any, *, label: str | None = None, ax
 
 
 def errors(
-    p: ValuePrediction, y: Any, *, level: float = 0.95, label: str | None = None, ax: Axes | None = None
+    p: ValuePrediction, y: Array, *, level: float = 0.95, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """Each predicted value, with its interval at `level`, against its target. A bar off the diagonal is a miss."""
-    if not isinstance(_checked(p), ValuePrediction):
-        raise TypeError(f"Errors need a prediction of values, got a {type(p).__name__}.")
+    _checked(p, ValuePrediction, "values")
     targets, mean, low, high = (_array(values).ravel() for values in (p.targets(y), p.mean, *p.interval(level)))
     ax = _axes(ax)
-    ax.plot(*2 * [[targets.min(), targets.max()]], **_GUIDE)
+    ax.plot(*2 * [[targets.min(), targets.max()]], **_REFERENCE_LINE)
     (dots,) = ax.plot(targets, mean, ".", markersize=4, alpha=0.7, label=_plain(label))
     ax.vlines(targets, low, high, color=dots.get_color(), alpha=0.2, linewidth=0.8)
     return _finish(ax, "Target", f"Mean and {100 * level:g}% interval")
@@ -125,7 +127,7 @@ def functions(
     x: Data,
     prior: Prior | None = None,
     *,
-    along: Any = None,
+    along: Array | None = None,
     output: int | str = 0,
     draws: int = 10,
     level: float = 0.95,
@@ -166,35 +168,26 @@ def functions(
 def history(model: Predictor, *, ax: Axes | None = None) -> Axes:
     """The training loss and the held-out NLL by epoch, from `fit`, with a line where the priors began.
 
-    From that line on the loss includes the priors' terms, so a jump there is expected.
+    From that line on the loss includes the priors' weighted KL terms, so a jump there is expected.
     """
     rows = model.history
     if not rows:
         raise ValueError("The model has no history: `fit` records one, and an ensemble's is in each of its members.")
     ax = _axes(ax)
     epochs = [row["epoch"] for row in rows]
-    for key, name in (("loss", "training loss, -ELBO / N"), ("validation_nll", "held-out NLL")):
+    for key, name in (("loss", "training loss, NLL + weighted KL"), ("validation_nll", "held-out NLL")):
         if key in rows[0]:
             ax.plot(epochs, [row[key] for row in rows], marker="." if len(rows) < 30 else None, label=name)
     switch = next((row["epoch"] for row in rows if row["phase"] == 2), None)
     if switch is not None and rows[0]["phase"] == 1:
-        ax.axvline(switch - 0.5, label="priors begin", **_GUIDE)
+        ax.axvline(switch - 0.5, label="priors begin", **_REFERENCE_LINE)
     ax.locator_params(axis="x", integer=True)
     return _finish(ax, "Epoch", "Nats per example")
 
 
-def _answers(p: Any, y: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The confidence, the correctness and the entropy of each answer. Each of several labels is one answer."""
-    if not isinstance(_checked(p), Classification):
-        raise TypeError(f"Accuracy needs a prediction of classes or labels, got a {type(p).__name__}.")
-    confidence, answer = p.outcome_probs.max(-1)
-    entropy = torch.special.entr(p.outcome_probs).sum(-1)
-    return confidence.flatten(), (answer == p.outcomes(y)).flatten(), entropy.flatten()
-
-
-def _checked(p: Any) -> Prediction:
-    if not isinstance(p, Prediction):
-        raise TypeError(f"Expected a prediction, as from bnn.predict(x), got {type(p).__name__}.")
+def _checked(p: Prediction, kind: type = Prediction, of: str = "classes, labels or values") -> Prediction:
+    if not isinstance(p, kind):
+        raise TypeError(f"Expected a prediction of {of}, as from bnn.predict(x), got {type(p).__name__}.")
     return p
 
 
@@ -214,7 +207,7 @@ def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def _plain(label: Any) -> str | None:
+def _plain(label: object) -> str | None:
     """Text that matplotlib shows as it is. It would read $...$ as maths, and hide a label that starts with _."""
     if label is None:
         return None

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from pyro_rfvi import BNN, Ensemble, likelihoods, priors, to_arviz
 from pyro_rfvi.evaluation import arviz as exporter
 from pyro_rfvi.evaluation import draws
+from pyro_rfvi.models.baselines.all_layers import AllLayersBNN
 from tests.toys import blobs, curve, phase_one, small_bnn, train
 
 with warnings.catch_warnings():
@@ -243,13 +244,15 @@ def test_a_large_head_is_cut_down_with_a_warning(monkeypatch):
 
 def test_mistakes_are_named():
     bnn, (x, y) = small_bnn(), blobs(6)
+    all_layers = AllLayersBNN(nn.Linear(4, 8), 8, likelihoods.Categorical(3), 6)
     for arguments, options, error, message in [
         ((Ensemble([bnn]), x, y), {}, TypeError, "one of its members"),
+        ((all_layers, x, y), {}, TypeError, "AllLayersBNN.* predict"),
         ((bnn, x), {}, TypeError, "no targets"),
         ((bnn, x, y[:-1]), {}, ValueError, "shape"),
         ((bnn, x, y + 1), {}, ValueError, "from 0 to 2"),
         ((bnn, x, y, ()), {}, TypeError, "one prior"),
-        ((bnn, x, y), {"draws": 0}, ValueError, "at least 1"),
+        ((bnn, x, y), {"draws": 0}, ValueError, "positive number"),
         ((bnn, x, y), {"outputs": ["cat"]}, ValueError, "class names or numbers"),
     ]:
         with pytest.raises(error, match=message):

@@ -42,7 +42,7 @@ def class_scores(probs, y):
 
 
 @pytest.mark.parametrize("members", [1, 3])
-def test_classes_and_foreign_sets(members):
+def test_classes_and_ood_sets(members):
     models = [trained(Categorical(3)) for _ in range(members)]
     model = (Ensemble(models) if members > 1 else models[0]).calibrate(problem(Categorical(3), seed=1))
     (x, y), far = problem(Categorical(3), 100, seed=2), 1 + 2 * torch.randn(50, 4)
@@ -54,13 +54,13 @@ def test_classes_and_foreign_sets(members):
         "fpr95_far": false[true >= 0.95][0],
         "auroc_entropy_far": metrics.roc_auc_score(is_far, stats.entropy(torch.cat([p.probs, q.probs]), axis=1)),
     }
-    for test, foreign in [
+    for test, ood in [
         ((x, y), far),
         ((x.numpy(), y.numpy()[:, None]), (far, torch.full((50,), 99))),
         (TensorDataset(x, y), DataLoader(far, 7)),
         (DataLoader(TensorDataset(x, y), 33, shuffle=True), TensorDataset(far)),
     ]:
-        assert evaluate(model, test, {"far": foreign}) == pytest.approx(expected, rel=1e-4)
+        assert evaluate(model, test, {"far": ood}) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("width", [1, 2])

@@ -43,17 +43,17 @@ def test_coverage_curve_is_the_mean_over_all_row_orders(rows):
 
 @quick
 @given(SCORES, SCORES)
-def test_auroc_counts_pairs(ordinary, foreign):
-    expected = mean((f > o) + (f == o) / 2 for o, f in product(ordinary, foreign))
-    assert metrics.auroc(tensor(ordinary), tensor(foreign)) == pytest.approx(expected)
+def test_auroc_counts_pairs(inside, ood):
+    expected = mean((f > o) + (f == o) / 2 for o, f in product(inside, ood))
+    assert metrics.auroc(tensor(inside), tensor(ood)) == pytest.approx(expected)
 
 
 @quick
 @given(SCORES, SCORES)
-def test_fpr95_equals_a_search_over_thresholds(ordinary, foreign):
-    threshold = min(t for t in ordinary if 20 * sum(o <= t for o in ordinary) >= 19 * len(ordinary))
-    expected = mean(f <= threshold for f in foreign)
-    assert metrics.fpr95(tensor(ordinary), tensor(foreign)) == pytest.approx(expected)
+def test_fpr95_equals_a_search_over_thresholds(inside, ood):
+    threshold = min(t for t in inside if 20 * sum(o <= t for o in inside) >= 19 * len(inside))
+    expected = mean(f <= threshold for f in ood)
+    assert metrics.fpr95(tensor(inside), tensor(ood)) == pytest.approx(expected)
 
 
 def test_fpr95_at_exactly_95_percent():
@@ -77,10 +77,10 @@ def test_scores_are_floats_whatever_the_dtype_and_default_device():
     ("score", "arguments", "message"),
     [
         (metrics.ece, (tensor([2.5]), tensor([True])), "not logits"),
-        (metrics.ece, (tensor([0.5]), tensor([True]), 0), "bins must be 1 or more"),
+        (metrics.ece, (tensor([0.5]), tensor([True]), 0), "bins must be a positive number"),
         (metrics.ece, (tensor([torch.nan]), tensor([True])), "confidence holds NaN"),
         (metrics.selective_auc, (torch.ones(2), torch.ones(3)), "equally long; got 2 and 3"),
-        (metrics.auroc, (torch.ones(2), torch.ones(0)), "foreign is empty"),
+        (metrics.auroc, (torch.ones(2), torch.ones(0)), "ood is empty"),
     ],
 )
 def test_refusals(score, arguments, message):

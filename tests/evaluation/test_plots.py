@@ -73,11 +73,11 @@ def test_the_area_under_accuracy_coverage_is_selective_auc(classifier):
 
 def test_novelty_counts_every_input_and_marks_the_threshold(classifier):
     bnn, x, y = classifier
-    p, foreign = bnn.predict(x), 10 * torch.randn(30, 4)
-    ax = plots.novelty(p, {"noise": bnn.predict(foreign)}, rate=0.1)
+    p, noise = bnn.predict(x), 10 * torch.randn(30, 4)
+    ax = plots.novelty(p, {"noise": bnn.predict(noise)}, rate=0.1)
     assert [patch.get_data().values.sum() for patch in ax.patches] == pytest.approx([1, 1])
     assert torch.equal(p.novelty > ax.lines[0].get_xdata()[0], p.is_novel(0.1))
-    assert legend(ax)[1] == f"noise (AUROC {evaluate(bnn, (x, y), {'noise': foreign})['auroc_noise']:.3f})"
+    assert legend(ax)[1] == f"noise (AUROC {evaluate(bnn, (x, y), {'noise': noise})['auroc_noise']:.3f})"
     ax = plots.novelty(small_bnn().predict(x), log=True)
     assert ax.get_xscale() == "log" and ax.patches[0].get_data().values.sum() == pytest.approx(1)
 
