@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
 
 import pandas as pd
+
+from ..estimators.kinds import IN_FILES, majority_kind
 
 GAPS = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null"}
 """What people write for a missing value, in any letter case."""
@@ -19,14 +20,6 @@ _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}\s'’]\d{{3}})+([{mark}]\d*)?") for mark, other in (".,", ",.")
 }
-_NUMBER_LIKE = re.compile(
-    r"(\W{0,3}|[A-Z]{3} )\d[\d.,\s'’]*([eE][+-]?\d+)?(?!st|nd|rd|th)\D{0,8}|[+-]?(?i:inf(inity)?)"
-)
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE_LIKE = re.compile(
-    rf"(\d{{1,4}}[-/.]\d\d?[-/.]\d{{2,4}}|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T,].*)?",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class Spelling:
     :param decimal: the decimal mark. Only if it is given may numbers have a comma, or marks between thousands.
     :param date_format: as for `strptime`; needed unless the year comes first.
     :param missing: more ways to write a missing value.
-    :param expects_commas: whether the model's training file had decimal commas, which puts 1.234 in doubt.
+    :param expects_commas: whether the model's training file had decimal commas, which makes 1.234 ambiguous.
     """
 
     encoding: str = "utf-8"
@@ -47,18 +40,15 @@ class Spelling:
 
     def kind(self, cells: pd.Series) -> str:
         """What most of a column's cells, or most of its distinct ones, look like: date, number, text or empty."""
-        counts = cells.value_counts()
-        counts = counts[[not self.is_gap(cell, _NUMERIC_GAPS) for cell in counts.index]]
-        if counts.empty:
-            return "empty" if all(map(self.is_gap, cells.unique())) else "text"
-        for kind, pattern in (("date", _DATE_LIKE), ("number", _NUMBER_LIKE)):
-            alike = counts[[bool(pattern.fullmatch(cell)) for cell in counts.index]]
-            if 2 * len(alike) > len(counts) or 2 * alike.sum() > counts.sum():
-                return kind
-        return "text"
+        filled = cells[~cells.isin([cell for cell in cells.unique() if self.is_gap(cell, _NUMERIC_GAPS)])]
+        return "empty" if all(map(self.is_gap, cells.unique())) else majority_kind(filled, IN_FILES)
 
     def is_gap(self, cell: str, words: Collection[str] = GAPS) -> bool:
         return cell.lower() in words or self._is_declared_gap(cell)
+
+    def may_be_value(self, gap: str) -> bool:
+        """Whether a gap is a word that --missing did not declare: NA may be North America."""
+        return gap.isalpha() and not self._is_declared_gap(gap)
 
     def fits_date_format(self, cell: str) -> bool:
         with suppress(ValueError):
@@ -76,21 +66,21 @@ class Spelling:
     def categories(self, cells: pd.Series, known: Collection[str]) -> pd.Series:
         """The cells as `known` spells them, with None for the gaps. Values that it lacks stay as they are."""
         exact = set(known) - {""}
-        alike = {gist(value): value for value, *others in spellings(exact) if not others}
+        alike = {canonical(value): value for value, *others in spellings(exact) if not others}
 
         def category(cell: str) -> str | None:
             if self._is_declared_gap(cell):
                 return None
-            return cell if cell in exact else None if self.is_gap(cell) else alike.get(gist(cell), cell)
+            return cell if cell in exact else None if self.is_gap(cell) else alike.get(canonical(cell), cell)
 
         return _each(cells, category)
 
     def _is_declared_gap(self, cell: str) -> bool:
         forms = (cell, cell.replace(",", ".")) if self.decimal == "," else (cell,)
-        return any(gist(form) == gist(word) for word in self.missing for form in forms)
+        return any(canonical(form) == canonical(word) for word in self.missing for form in forms)
 
-    def _parsed(self, cells: pd.Series, parse: Callable[[str], Any]) -> pd.Series:
-        def value(cell: str) -> Any:
+    def _parsed(self, cells: pd.Series, parse: Callable[[str], object]) -> pd.Series:
+        def value(cell: str) -> object:
             try:
                 return None if self.is_gap(cell, _NUMERIC_GAPS) else parse(cell)
             except ValueError as error:
@@ -105,7 +95,7 @@ class Spelling:
         if (number := _read_number(cell, self.decimal)) is not None:
             return number
         if any(_read_number(cell, mark) is not None for mark in ".,"):
-            raise ValueError("so the decimal mark is in doubt: pass --decimal , for 1.234,5 or --decimal . for 1,234.5")
+            raise ValueError("so the decimal mark is unclear: pass --decimal , for 1.234,5 or --decimal . for 1,234.5")
         raise ValueError(f"where a finite number belongs: correct it, or pass --missing {cell!r}{remedy}.")
 
     def _date(self, cell: str) -> datetime:
@@ -122,16 +112,16 @@ class Spelling:
         return date.replace(tzinfo=date.tzinfo or UTC)
 
 
-def gist(cell: str) -> str | Decimal:
-    """What a spreadsheet leaves of a value: "007", "7" and "7.0" have one gist, and so have "true" and "TRUE"."""
+def canonical(cell: str) -> str | Decimal:
+    """One key for all that a spreadsheet may make of a value: for "007", "7" and "7.0", or for "true" and "TRUE"."""
     return Decimal(cell) if _PLAIN.fullmatch(cell) and len(cell) < 20 else cell.casefold()
 
 
 def spellings(values: Collection[str]) -> list[list[str]]:
-    """The values in groups that have one gist."""
+    """The values in groups that have one `canonical` key."""
     groups: dict[str | Decimal, list[str]] = {}
     for value in sorted(values):
-        groups.setdefault(gist(value), []).append(value)
+        groups.setdefault(canonical(value), []).append(value)
     return list(groups.values())
 
 
@@ -143,7 +133,7 @@ def _read_number(cell: str, mark: str | None) -> float | None:
     return float(cell) if _PLAIN.fullmatch(cell) and math.isfinite(float(cell)) else None
 
 
-def _each(cells: pd.Series, function: Callable[[str], Any]) -> pd.Series:
+def _each(cells: pd.Series, function: Callable[[str], object]) -> pd.Series:
     """Apply a function once to each distinct cell."""
     values = {cell: function(cell) for cell in cells.unique()}
     return pd.Series([values[cell] for cell in cells], cells.index, object, cells.name)

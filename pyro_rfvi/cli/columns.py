@@ -94,8 +94,7 @@ def _check_gaps_are_no_class(gaps: pd.Series, classes: pd.Series, spelling: Spel
     """NA may be North America, if it is nearly as common as a class, or stands among other abbreviations."""
     among_codes = any(re.fullmatch("[A-Z]{2,4}", name) and name not in ("YES", "NO", "TRUE") for name in classes.index)
     for word, count in gaps.value_counts().items():
-        is_declared = spelling.is_gap(word, words=())
-        if word.isalpha() and not is_declared and (among_codes or count >= classes.min() / 2):
+        if spelling.may_be_value(word) and (among_codes or count >= classes.min() / 2):
             raise ValueError(
                 f"The target {gaps.name!r} has {word!r} in {count} rows: pass --missing {word} to leave them out, "
                 f"or --category {gaps.name!r} if it is a class."

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from .cells import Spelling, gist
+from .cells import Spelling, canonical
 from .console import listed, note
 
 
@@ -24,11 +24,11 @@ class RowColumns(NamedTuple):
 def read_groups(cells: pd.Series, spelling: Spelling) -> pd.Series:
     """Each row's group. "007" and "7" are one group, and so are "a" and "A": joining them cannot leak."""
     gaps = [cell for cell in cells.unique() if spelling.is_gap(cell)]
-    words = [cell for cell in gaps if cell.isalpha() and not spelling.is_gap(cell, words=())]  # NA may be a region
+    words = [cell for cell in gaps if spelling.may_be_value(cell)]
     _refuse(cells, cells.isin(gaps) & ~cells.isin(words), "--group needs the name of a group")
     if words:
         note(f"Warning: the rows of {cells.name!r} that have {listed(words)} are taken for a group of that name.")
-    return cells.groupby(cells.map(gist), sort=False).transform("min")
+    return cells.groupby(cells.map(canonical), sort=False).transform("min")
 
 
 def read_times(cells: pd.Series, spelling: Spelling) -> pd.Series:

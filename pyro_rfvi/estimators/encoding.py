@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 
 from ..data.copies import MIN_COMMON
+from .kinds import IN_FRAMES, majority_kind
 
 Column: TypeAlias = dict[str, Any]
 
@@ -16,8 +17,6 @@ MAX_CATEGORIES = 256
 
 MAX_DEVIATIONS = 1e4
 """Numbers are clipped this many standard deviations from their median, so that float32 can square them."""
-
-_WRITTEN_NUMBER = r"[-+]?[$€£]?\d[\d., ]*[%$€£]?"
 
 
 def without_arrow(values: Any) -> Any:
@@ -45,7 +44,7 @@ def learn(values: pd.Series, repeats: np.ndarray | int = 1, is_copy: np.ndarray 
     known = np.sort(numbers[~np.isnan(numbers)])  # so that the rows' order does not change the sums' rounding
     column: Column = {"kind": kind, "has_gaps": 0 < len(known) < len(numbers)}
     if len(np.unique(known)) > 1:
-        # The median stands in for the mean: around it, float32 tells ordinary values apart despite any outlier.
+        # The median stands in for the mean: around it, float32 tells typical values apart despite any outlier.
         median, span = np.median(known), np.ptp(known)
         scaler = StandardScaler().fit((known[:, None] - median) / span)  # it would take 1e-200 for a constant
         column |= {"median": float(median), "std": float(span * scaler.scale_[0])}
@@ -60,10 +59,8 @@ def encode(values: pd.Series, column: Column) -> np.ndarray:
     """
     values, nothing = without_arrow(values), np.empty((len(values), 0))
     if column["kind"] == "text":
-        if not column["categories"]:
-            return nothing
-        encoder = OneHotEncoder(categories=[column["categories"]], handle_unknown="ignore", sparse_output=False)
-        return encoder.fit_transform(_texts(values).to_numpy(object)[:, None])
+        codes = pd.Index(column["categories"], dtype=object).get_indexer(_texts(values))
+        return (codes[:, None] == np.arange(len(column["categories"]))).astype(float)
     numbers = _numbers(values, column["kind"])[:, None]
     scaled = (numbers - column["median"]) / column["std"] if "std" in column else nothing
     flags = np.isnan(numbers) if column["has_gaps"] else nothing
@@ -82,10 +79,7 @@ def _kind(values: pd.Series) -> str:
         return "date"
     if values.dtype.kind != "O" or pd.api.types.infer_dtype(values) == "boolean":
         return "number"
-    cells = _texts(values[~_is_blank(values)]).drop_duplicates()
-    if 2 * (pd.to_numeric(cells, errors="coerce").notna() | cells.str.fullmatch(_WRITTEN_NUMBER)).sum() > len(cells):
-        return "number"
-    return "date" if 2 * cells.str.match(r"\d{4}-\d\d-\d\d").sum() > len(cells) else "text"
+    return majority_kind(_texts(values[~_is_blank(values)]).drop_duplicates(), IN_FRAMES)
 
 
 def _is_blank(values: pd.Series) -> pd.Series:
@@ -95,7 +89,7 @@ def _is_blank(values: pd.Series) -> pd.Series:
 def _texts(values: pd.Series) -> pd.Series:
     """The cells as text, with "" where they are missing. 1, 1.0 and "1" are one category."""
 
-    def text(cell: Any) -> str:
+    def text(cell: object) -> str:
         is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and cell % 1 == 0
         return str(int(cell)) if is_whole else str(cell).strip()
 
