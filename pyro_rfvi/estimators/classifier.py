@@ -7,7 +7,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from ..likelihoods import Categorical, Likelihood
 from ..models import Ensemble
-from .base import TableEstimator
+from .base import Table, TableEstimator
 
 
 class RFVIClassifier(ClassifierMixin, TableEstimator):
@@ -19,12 +19,12 @@ class RFVIClassifier(ClassifierMixin, TableEstimator):
         probabilities = model.predict_proba(X_new)
     """
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The most probable of `classes_` for each row, (N,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Table) -> np.ndarray:
         """Calibrated probabilities (N, K), in the order of `classes_`."""
         return self.predict_distribution(X).probs.numpy()
 

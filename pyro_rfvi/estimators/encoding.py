@@ -27,6 +27,13 @@ def without_arrow(values: Any) -> Any:
     return values.array.__arrow_array__().to_pandas().set_axis(values.index).rename(values.name)
 
 
+def are_copies(table: pd.DataFrame, y: np.ndarray) -> np.ndarray:
+    """Whether each row and its target equal an earlier row and its target."""
+    parts = [*(without_arrow(values) for _, values in table.items()), pd.Series(y)]
+    hashes = [pd.util.hash_pandas_object(values, index=False, categorize=False).to_numpy() for values in parts]
+    return pd.DataFrame(np.column_stack(hashes)).duplicated().to_numpy()
+
+
 def learn(values: pd.Series, repeats: np.ndarray | int = 1, is_copy: np.ndarray | bool = False) -> Column:
     """How to encode a column like this one. Neither weights nor a few copies of a row make a category of its name.
 
@@ -89,7 +96,7 @@ def _is_blank(values: pd.Series) -> pd.Series:
 def _texts(values: pd.Series) -> pd.Series:
     """The cells as text, with "" where they are missing. 1, 1.0 and "1" are one category."""
 
-    def text(cell: object) -> str:
+    def text(cell: Any) -> str:
         is_whole = isinstance(cell, Real) and not isinstance(cell, bool) and cell % 1 == 0
         return str(int(cell)) if is_whole else str(cell).strip()
 

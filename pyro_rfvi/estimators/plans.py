@@ -26,16 +26,16 @@ class Plan(NamedTuple):
     ramp_dropout: float
 
 
-FREE, RESTRAINED = Plan(900, 0.025, 0.05, 0.1), Plan(250, 0.015, 2.0, 0.5)
+WEAKLY_REGULARISED, STRONGLY_REGULARISED = Plan(900, 0.025, 0.05, 0.1), Plan(250, 0.015, 2.0, 0.5)
 
 MARGIN = 0.1
-"""How many nats a regression's restrained members must win by, since averaging gains more for the free ones."""
+"""The nats by which a regression's strongly regularised members must win: averaging gains more for the others."""
 
 
 def train(
     x: Tensor, y: Tensor, likelihood: Likelihood, hidden: Sequence[int], epochs: int | None, seed: int, **options: Any
 ) -> Ensemble:
-    """An ensemble on folds. Without `epochs`, the better of a free one and a restrained one, which suits noisy data.
+    """An ensemble on folds. Without `epochs`, the better of a weakly and a strongly regularised one.
 
     :param options: passed to `fit_ensemble`.
     """
@@ -69,8 +69,8 @@ def train(
             model.input_spec = replace(model.input_spec, chunk_size=None)  # the batch size was no limit on memory
         return ensemble
 
-    free = follow(FREE)
+    weak = follow(WEAKLY_REGULARISED)
     if epochs is not None:
-        return free
-    restrained, margin = follow(RESTRAINED), 0 if likelihood.is_discrete else MARGIN
-    return restrained if restrained.recipe["held_out_nll"] + margin < free.recipe["held_out_nll"] else free
+        return weak
+    strong, margin = follow(STRONGLY_REGULARISED), 0 if likelihood.is_discrete else MARGIN
+    return strong if strong.recipe["held_out_nll"] + margin < weak.recipe["held_out_nll"] else weak

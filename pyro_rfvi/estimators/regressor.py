@@ -1,11 +1,9 @@
-from typing import Any
-
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
 
 from ..likelihoods import Likelihood, StudentT
-from .base import TableEstimator
+from .base import Table, TableEstimator
 
 MAX_SPREAD_RATIO = 1000
 """The largest standard deviation of the targets, in units of their interquartile range."""
@@ -22,12 +20,12 @@ class RFVIRegressor(RegressorMixin, TableEstimator):
         low, high = model.predict_interval(X_new, 0.95)
     """
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(self, X: Table, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The predictive mean (N,); with `return_std`, also the standard deviation, which includes the noise."""
         prediction = self.predict_distribution(X)
         return (prediction.mean.numpy(), prediction.std.numpy()) if return_std else prediction.mean.numpy()
 
-    def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(self, X: Table, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """The central interval (low, high), each (N,), that should hold the share `level` of the targets."""
         low, high = self.predict_distribution(X).interval(level)
         return low.numpy(), high.numpy()
