@@ -27,7 +27,7 @@ def main(arguments=None):
 
     p, y = bnn.predict(test), [images.targets[index] for index in test.indices]
     accuracy = (p.label.cpu() == torch.tensor(y)).float().mean().item()
-    print(f"On {len(y)} test images: accuracy {accuracy:.3f}, NLL {-p.log_prob(y).mean():.3f}. The strangest:")
+    print(f"On {len(y)} test images: accuracy {accuracy:.3f}, NLL {-p.log_prob(y).mean():.3f}. The most novel:")
     for row in p.novelty.argsort(descending=True)[:5]:
         path, _ = images.samples[test.indices[row]]
         print(f"  {path}: {bnn.class_names[p.label[row]]}, {p.probs[row].max():.0%}")

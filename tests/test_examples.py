@@ -32,7 +32,7 @@ def test_own_svi_loop(main):
 def test_two_moons(main):
     for mean, variance in main(epochs=10, resolution=30).values():
         assert mean.min() < 0.1 and mean.max() > 0.9
-        assert 0.1 < mean.flatten()[variance.argmax()] < 0.9  # the doubt is at the boundary
+        assert 0.1 < mean.flatten()[variance.argmax()] < 0.9  # the uncertainty is at the boundary
     assert Path("two_moons.png").exists()
 
 

@@ -1,10 +1,10 @@
-"""Deciding what each column of a training table is: the target, an identifier, or an input of some kind."""
+"""What each column of a training table is, and how it is read: as an input, the target, groups, times or weights."""
 
 import re
 
 import pandas as pd
 
-from .cells import Spelling, spellings
+from .cells import Spelling, canonical, spellings
 from .console import listed, note
 
 INPUT_ROLES = ("number", "date", "text", "category")
@@ -73,6 +73,42 @@ def read_target(cells: pd.Series, spelling: Spelling, task: str | None, as_writt
     if lone := list(counts.index[counts == 1]):
         note(f"Warning: the classes {listed(lone)} have one row each, too few to learn.")
     return labels
+
+
+def read_groups(cells: pd.Series, spelling: Spelling) -> pd.Series:
+    """Each row's group. "007" and "7" are one group, and so are "a" and "A": joining them cannot leak."""
+    gaps = [cell for cell in cells.unique() if spelling.is_gap(cell)]
+    words = [cell for cell in gaps if spelling.may_be_value(cell)]
+    _refuse(cells, cells.isin(gaps) & ~cells.isin(words), "--group needs the name of a group")
+    if words:
+        note(f"Warning: the rows of {cells.name!r} that have {listed(words)} are taken for a group of that name.")
+    return cells.groupby(cells.map(canonical), sort=False).transform("min")
+
+
+def read_times(cells: pd.Series, spelling: Spelling) -> pd.Series:
+    """Dates or numbers. Cells such as 01.2024 are dates if --date-format fits them."""
+    are_numbers = spelling.kind(cells) == "number" and not spelling.fits_date_format(cells.iloc[0])
+    times = spelling.numbers(cells) if are_numbers else spelling.dates(cells)
+    _refuse(cells, times.isna(), "--time needs a date or a number")
+    if times.nunique() == 1:
+        raise ValueError(f"{cells.name!r} is always {cells.iloc[0]!r}, so it orders nothing: pass another --time.")
+    return times
+
+
+def read_weights(cells: pd.Series, spelling: Spelling) -> pd.Series:
+    weights = spelling.numbers(cells)
+    _refuse(cells, ~(weights >= 0), "--weight needs a number of 0 or more")
+    if not weights.any():
+        raise ValueError(f"{cells.name!r} is 0 in every row, which leaves none to learn from: pass another --weight.")
+    return weights
+
+
+def _refuse(cells: pd.Series, is_bad: pd.Series, need: str) -> None:
+    if is_bad.any():
+        row = is_bad.idxmax()
+        raise ValueError(
+            f"Row {row} of {cells.name!r} has {cells[row]!r}, where {need}: correct it, or delete the row."
+        )
 
 
 def _are_amounts(numbers: pd.Series) -> bool:

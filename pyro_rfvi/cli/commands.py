@@ -1,15 +1,16 @@
-"""The `pyro-rfvi` command. Each subcommand imports what it needs when it runs, to keep --help quick."""
+"""The `pyro-rfvi` command. Whatever loads pandas, scikit-learn, DuckDB or matplotlib waits, so --help is quick."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
-from typer.core import TyperGroup
 
-from .console import note, without_tracebacks
-from .outputs import PREDICTIONS, REPORT, check_out
+from ..files import save
+from .console import WithoutTracebacks, announce_device, note
+from .outputs import PREDICTIONS, REPORT, check_out, write_out
 
 NETWORK = "resnet18.a1_in1k"
 
@@ -17,12 +18,6 @@ NETWORK = "resnet18.a1_in1k"
 class Task(StrEnum):
     classification = "classification"
     regression = "regression"
-
-
-class Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        with without_tracebacks():
-            return super().invoke(ctx)
 
 
 def _share(value: float | None) -> float | None:
@@ -37,13 +32,12 @@ def _mark(value: str | None) -> str | None:
     return value
 
 
-def _for_tables(help: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Tables", **settings)
+def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-def _for_images(help: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Images", **settings)
-
+_for_tables, _for_images = partial(_option, "Tables"), partial(_option, "Images")
+_column = partial(_for_tables, metavar="COLUMN")
 
 Names = list[str] | None
 Data = Annotated[Path, Argument(help="A CSV, TSV or Parquet file, or a folder of images.", exists=True)]
@@ -52,15 +46,15 @@ Out = Annotated[Path, Option(help="The file to write.", dir_okay=False)]
 Force = Annotated[bool, Option("--force", help="Replace whatever file is at --out.")]
 Seed = Annotated[int, Option(help="Fixes the split, the first weights and the training.", min=0, max=2**32 - 1)]
 Epochs = Annotated[int | None, Option(help="By default, chosen from the size of the data.", min=1)]
-Rate = Annotated[float | None, Option(help="The share of ordinary inputs to flag; 0.05 by default.", callback=_share)]
+Rate = Annotated[float | None, Option(help="The false alarm rate of is_novel; 0.05 by default.", callback=_share)]
 Device = Annotated[str | None, _for_images("Such as cpu, cuda:1 or mps; by default a GPU if there is one.")]
-Target = Annotated[str | None, _for_tables("The column to predict.", metavar="COLUMN")]
+Target = Annotated[str | None, _column("The column to predict.")]
 Encoding = Annotated[str, _for_tables("The file's text encoding, such as cp1252.")]
 Decimal = Annotated[str | None, _for_tables("A comma for 1.234,5 or a point for 1,234.5.", callback=_mark)]
 DateFormat = Annotated[str | None, _for_tables("Such as %d/%m/%Y; needed unless the year comes first.")]
 Missing = Annotated[Names, _for_tables("Another way to write a missing value, such as -999.", metavar="TEXT")]
 
-app = typer.Typer(cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=WithoutTracebacks, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()
@@ -74,20 +68,15 @@ def fit(
     out: Out,
     target: Target = None,
     task: Annotated[Task | None, _for_tables("Needed if the target is a few whole numbers.")] = None,
-    ids: Annotated[
-        Names, _for_tables("Copy it to predictions; do not learn from it.", "--id", metavar="COLUMN")
-    ] = None,
-    ignore: Annotated[Names, _for_tables("Leave it out.", metavar="COLUMN")] = None,
-    category: Annotated[Names, _for_tables("Read it as categories, exactly as written.", metavar="COLUMN")] = None,
-    number: Annotated[Names, _for_tables("Read it as numbers.", metavar="COLUMN")] = None,
+    ids: Annotated[Names, _column("Copy it to predictions; do not learn from it.", "--id")] = None,
+    ignore: Annotated[Names, _column("Leave it out.")] = None,
+    category: Annotated[Names, _column("Read it as categories, exactly as written.")] = None,
+    number: Annotated[Names, _column("Read it as numbers.")] = None,
     group: Annotated[
-        str | None,
-        _for_tables("Rows that share its value, such as a patient, are held out together.", metavar="COLUMN"),
+        str | None, _column("Rows that share its value, such as a patient, are held out together.")
     ] = None,
-    time: Annotated[
-        str | None, _for_tables("Dates or numbers: the latest rows are held out.", metavar="COLUMN")
-    ] = None,
-    weight: Annotated[str | None, _for_tables("How much each row counts.", metavar="COLUMN")] = None,
+    time: Annotated[str | None, _column("Dates or numbers: the latest rows are held out.")] = None,
+    weight: Annotated[str | None, _column("How much each row counts.")] = None,
     missing: Missing = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
@@ -111,20 +100,16 @@ def fit(
     if data.is_file() and target is None:
         raise typer.BadParameter(f"Name the column of {data} to predict.", param_hint="--target")
 
-    from ..files import save
-    from . import devices
     from .cells import Spelling
     from .fit import fit_images, fit_table
-    from .rows import RowColumns
-    from .training_table import TrainingTable
+    from .training_table import RowColumns, TrainingTable
 
+    used = announce_device(device, for_images=target is None)
     if target is None:
-        options = {"checkpoint": checkpoint, "device": devices.for_images(device)}
-        model, summary = fit_images(data, network, fine_tune, seed, epochs, **options)
+        model, summary = fit_images(data, network, fine_tune, seed, epochs, checkpoint=checkpoint, device=used)
     else:
-        devices.for_tables(device)
         spelling = Spelling(encoding, decimal, date_format, missing or ())
-        table = TrainingTable.read(data, target, task, roles, RowColumns(group, time, weight), spelling)
+        table = TrainingTable(data, target, task, roles, RowColumns(group, time, weight), spelling)
         model, summary = fit_table(table, spelling, seed, epochs)
     save(model, out)
     typer.echo("\n".join(summary))
@@ -148,15 +133,13 @@ def predict(
     """Write a CSV file with one row for each input: the answer, how sure it is, and how novel the input is."""
     check_out(out, model, data, force=force, earlier=PREDICTIONS)
 
-    from ..files import load
-    from . import predictions
     from .cells import Spelling
-    from .inputs import read_examples
+    from .inputs import read_inputs
+    from .predictions import answer, as_csv
 
-    examples = read_examples(load(model), data, Spelling(encoding, decimal, date_format, missing or ()), labelled=False)
-    p = predictions.predict(examples, device)
-    table = predictions.tabulate(p, examples.classes, level, predictions.choose_rate(p, rate))
-    _write(out, predictions.as_csv(examples.ids, table))
+    inputs = read_inputs(model, data, Spelling(encoding, decimal, date_format, missing or ()), labelled=False)
+    _, _, table = answer(inputs, level, rate, device)
+    write_out(out, as_csv(inputs.ids, table))
     typer.echo(f"{table['is_novel'].sum()} of {len(table)} inputs are flagged as novel.")
 
 
@@ -165,7 +148,7 @@ def report(
     model: Model,
     data: Data,
     out: Out,
-    target: Annotated[str | None, _for_tables("The true answers; by default, as in `fit`.", metavar="COLUMN")] = None,
+    target: Annotated[str | None, _column("The true answers; by default, as in `fit`.")] = None,
     rate: Rate = None,
     missing: Missing = None,
     decimal: Decimal = None,
@@ -177,14 +160,13 @@ def report(
     """Write one HTML page on test data: metrics, plots, and the least certain and most novel examples."""
     check_out(out, model, data, force=force, earlier=REPORT)
 
-    from ..files import load
     from .cells import Spelling
-    from .inputs import read_examples
+    from .inputs import read_inputs
     from .report import Report
 
-    fitted, spelling = load(model), Spelling(encoding, decimal, date_format, missing or ())
-    page = Report.of(read_examples(fitted, data, spelling, labelled=True, target=target), rate, device)
-    _write(out, page.html(model.name, data.resolve().name))
+    spelling = Spelling(encoding, decimal, date_format, missing or ())
+    page = Report(read_inputs(model, data, spelling, labelled=True, target=target), rate, device)
+    write_out(out, page.html(model.name, data.resolve().name))
     typer.echo(page.text())
 
 
@@ -206,11 +188,4 @@ def demo(
     comparison = compare(seed, epochs)
     typer.echo(comparison.table())
     comparison.figure().savefig(out, dpi=110)
-    note(f"Saved {out}")
-
-
-def _write(out: Path, text: str) -> None:
-    from ..saving.container import write_atomically
-
-    write_atomically(out, text.encode("utf-8", "backslashreplace"))  # a file's name need not be valid text
     note(f"Saved {out}")

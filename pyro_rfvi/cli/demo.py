@@ -54,7 +54,7 @@ class Comparison:
             "",
             "Row 2 is row 1's network with a temperature and our novelty score.",
             f'Row 3 is method="{ours.recipe["method"]}" from the same first weights, calibrated likewise.',
-            "AUROC is the chance that an unseen digit scores as stranger than a known one.",
+            "AUROC is the chance that an unseen digit scores as more novel than a known one.",
             f"One mistake moves accuracy by {1 / len(self.y):.3f}; try --seed to see which gaps are noise.",
         ]
         return "\n".join(lines)
@@ -65,12 +65,12 @@ class Comparison:
         top, bottom = map(figure.add_subfigure, (layout[0], layout[1]))
         for ax, (name, model) in zip(top.subplots(1, 3), self.models.items(), strict=True):
             known, unseen = model.predict(self.x), model.predict(self.unseen)
-            foreign = {"unseen 7-9": unseen}
+            ood = {"unseen 7-9": unseen}
             if name == PLAIN:
                 log = bool(known.entropy.all() & unseen.entropy.all())
-                plots.novelty(known, foreign, label="known 0-6", log=log, ax=ax).set_xlabel("Entropy")
+                plots.novelty(known, ood, label="known 0-6", log=log, ax=ax).set_xlabel("Entropy")
             else:
-                plots.novelty(known, foreign, label="known 0-6", rate=0.05, ax=ax)
+                plots.novelty(known, ood, label="known 0-6", rate=0.05, ax=ax)
             ax.set_title(name)
         self._show_examples(bottom)
         return figure

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..estimators import RFVIClassifier, RFVIRegressor
 from ..models import BNN
 from ..training import fit
 from .cells import Spelling
@@ -28,8 +29,6 @@ _HEADINGS = {
 
 def fit_table(table: TrainingTable, spelling: Spelling, seed: int, epochs: int | None) -> tuple[Any, list[str]]:
     """An estimator and the lines of a summary."""
-    from ..estimators import RFVIClassifier, RFVIRegressor
-
     y, roles, regresses = table.y, table.roles, table.y.dtype == float
     kind = RFVIRegressor if regresses else RFVIClassifier
     estimator = kind(epochs=epochs, ordered=table.row_columns.time is not None, random_state=seed, progress=True)

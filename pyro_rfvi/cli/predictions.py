@@ -2,17 +2,17 @@
 
 import copy
 import re
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL.Image import Image
+from torch import Tensor
 from tqdm import tqdm
 
 from ..data.folders import ImageFolder
-from . import devices
-from .console import note
-from .inputs import Examples
+from ..predictions.base import Prediction, conformal_quantile
+from .console import announce_device, note
+from .inputs import ModelInputs
 
 RATES = (0.05, 0.1, 0.2, 0.5)
 """The default --rate is the first of these that the model's held-out data can resolve."""
@@ -21,48 +21,50 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
-def predict(examples: Examples, device: str | None) -> Any:
-    """The model's `Prediction` on the CPU, with a progress bar for images."""
-    if not isinstance(examples.x, ImageFolder):
-        devices.for_tables(device)
-        return examples.model.predict(examples.x)
-    examples.model.to(devices.for_images(device, next(examples.model.parameters())))
-    with tqdm(desc="predict", total=len(examples.x), unit="image") as bar:
-
-        def counted(image: Any) -> Any:
-            bar.update()
-            return examples.model.preprocessing(image)  # type: ignore[misc]
-
-        folder = copy.copy(examples.x)
-        folder.transform = counted
-        return examples.model.predict(folder).to("cpu")
-
-
-def tabulate(p: Any, classes: list[str] | None, level: float, rate: float) -> pd.DataFrame:
-    """The label and its probability, or the mean and its interval; then novelty and its flag."""
-    if classes is None:
+def answer(
+    inputs: ModelInputs, level: float, rate: float | None, device: str | None
+) -> tuple[Prediction, float, pd.DataFrame]:
+    """The prediction, the rate in force, and a table: label and probability, or mean and interval; then novelty."""
+    p = _predict(inputs, device)
+    rate = choose_rate(p, rate)
+    if inputs.classes is None:
         low, high = p.interval(level)
-        answers = {"mean": p.mean, "std": p.std, "low": low, "high": high}
+        columns = {"mean": p.mean, "std": p.std, "low": low, "high": high}
     else:
-        answers = {"label": np.array(classes, object)[p.label.numpy()], "probability": p.probs.amax(-1)}
-    table = pd.DataFrame({name: np.asarray(values) for name, values in {**answers, "novelty": p.novelty}.items()})
-    return table.assign(is_novel=p.is_novel(rate).numpy())
+        columns = {"label": np.array(inputs.classes, object)[p.label.numpy()], "probability": p.probs.amax(-1)}
+    columns |= {"novelty": p.novelty, "is_novel": p.is_novel(rate)}
+    return p, rate, pd.DataFrame({name: np.asarray(values) for name, values in columns.items()})
 
 
-def choose_rate(p: Any, rate: float | None) -> float:
-    """The share of ordinary inputs to flag: the user's, or the least of `RATES` that there were enough data for."""
+def _predict(inputs: ModelInputs, device: str | None) -> Prediction:
+    """The prediction on the CPU, with a progress bar for images."""
+    model, x = inputs.model, inputs.x
+    if not isinstance(x, ImageFolder):
+        announce_device(device, for_images=False)
+        return model.predict(x)
+    model.to(announce_device(device, for_images=True, weight=next(model.parameters())))
+    with tqdm(desc="predict", total=len(x), unit="image") as bar:
+
+        def counted(image: Image) -> Tensor:
+            bar.update()
+            return model.preprocessing(image)  # type: ignore[misc]
+
+        folder = copy.copy(x)
+        folder.transform = counted
+        return model.predict(folder).to("cpu")
+
+
+def choose_rate(p: Prediction, rate: float | None) -> float:
+    """The share of in-distribution inputs to flag: the user's, or the least of `RATES` that the data resolve."""
     if p.held_out is None:
         raise ValueError(
             "The model is not calibrated, so it cannot flag novel inputs: calibrate it, and save it again."
         )
     if rate is not None:
         return rate
-    for least in RATES:
-        with suppress(ValueError):
-            p.is_novel(least)
-            break
+    least = next((each for each in RATES if conformal_quantile(p.held_out.novelty, 1 - each) is not None), RATES[-1])
     if least != RATES[0]:
-        note(f"Warning: with so few data, is_novel flags about {least:.0%} of ordinary inputs, not {RATES[0]:.0%}.")
+        note(f"Warning: with few data, is_novel flags about {least:.0%} of in-distribution inputs, not {RATES[0]:.0%}.")
     return least
 
 
@@ -73,5 +75,5 @@ def as_csv(ids: pd.DataFrame, answers: pd.DataFrame) -> str:
     return table.to_csv(index=False, lineterminator="\n")
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

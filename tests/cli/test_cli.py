@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from functools import partial
 from html.parser import HTMLParser
 
@@ -150,6 +152,14 @@ def test_the_report_scores_as_evaluate_does_and_keeps_text_as_text(work, tmp_pat
     assert [dict(fields)["src"][:5] for tag, fields in tags if tag == "img"] == ["data:"] * 3
 
 
+@pytest.mark.parametrize("model", ["classes", "amounts"])
+def test_a_report_without_true_answers_shows_only_novelty(model, work, tmp_path):
+    table(5, 1).drop(columns=["kind", "amount"]).to_csv(tmp_path / "new.csv", index=False)
+    assert metrics(run("report", work / model, tmp_path / "new.csv", "--out", tmp_path / "r.html")) == {"examples": 5}
+    tags, text = parsed(tmp_path / "r.html")
+    assert "no true answers" in text and sum(tag == "img" for tag, _ in tags) == 1
+
+
 def test_a_report_on_the_training_data_says_so(work, tmp_path):
     result = run("report", work / "amounts", work / "train.csv", "--out", tmp_path / "r.html")
     assert metrics(result)["coverage"] > 0.8 and "These are the training data" in parsed(tmp_path / "r.html")[1]
@@ -247,6 +257,9 @@ def test_bad_options_are_refused_before_training(arguments, tmp_path, monkeypatc
     assert result.exit_code == 2 and "Invalid value" in result.stderr and not result.stdout
 
 
-def test_help_lists_the_subcommands():
-    result = CliRunner().invoke(app, ["--help"])
-    assert result.exit_code == 0 and all(name in result.stdout for name in ("fit", "predict", "report", "demo"))
+def test_help_lists_the_subcommands_and_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-c", "from pyro_rfvi.cli import app; app(['--help'])"]
+    result = subprocess.run(command, capture_output=True, text=True, encoding="utf-8", check=True)
+    assert all(name in result.stdout for name in ("fit", "predict", "report", "demo"))
+    loaded = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "typer" in loaded and not {"pandas", "sklearn", "duckdb", "matplotlib"} & loaded

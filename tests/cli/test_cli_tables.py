@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 from pyro_rfvi.cli import columns
 from pyro_rfvi.cli.cells import Spelling
-from pyro_rfvi.cli.rows import RowColumns
 from pyro_rfvi.cli.tables import read_table
-from pyro_rfvi.cli.training_table import TrainingTable
+from pyro_rfvi.cli.training_table import RowColumns, TrainingTable
 
 CLEAN = "size,town,y\n1.5,Café,a\n2.5,#2,b\n3.5,O'Hare,a\n"
 CELLS = {"size": ["1.5", "2.5", "3.5"], "town": ["Café", "#2", "O'Hare"], "y": ["a", "b", "a"]}
@@ -187,7 +186,7 @@ def test_targets():
         (("NA", "cat", "dog") * 5, "--missing NA .*--category 'x'"),
     ],
 )
-def test_a_doubtful_target_is_refused(cells, message):
+def test_an_ambiguous_target_is_refused(cells, message):
     with pytest.raises(ValueError, match=message):
         target(*cells)
 
@@ -198,7 +197,7 @@ VISITS = "store,when,w,x,y\n007,10,1,.1,.5\nA,9,0,.2,1.5\n7,100,2.5,.3,2.5\n,,,.
 def visits(folder, text=VISITS, given=None, **spelling):
     (folder / "visits.csv").write_text(text)
     row_columns = RowColumns("store", "when", "w")
-    return TrainingTable.read(folder / "visits.csv", "y", None, given or {}, row_columns, Spelling(**spelling))
+    return TrainingTable(folder / "visits.csv", "y", None, given or {}, row_columns, Spelling(**spelling))
 
 
 @settings(max_examples=6)
