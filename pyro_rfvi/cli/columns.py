@@ -70,8 +70,6 @@ def read_target(cells: pd.Series, spelling: Spelling, task: str | None, as_writt
             f"The target {name!r} has {len(counts)} classes in {counts.sum()} rows: pass another --target."
         )
     _check_gaps_are_no_class(cells[labels.isna()], counts, spelling)
-    if lone := list(counts.index[counts == 1]):
-        note(f"Warning: the classes {listed(lone)} have one row each, too few to learn.")
     return labels
 
 

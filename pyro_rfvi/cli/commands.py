@@ -104,9 +104,10 @@ def fit(
     from .fit import fit_images, fit_table
     from .training_table import RowColumns, TrainingTable
 
-    used = announce_device(device, for_images=target is None)
+    chosen_device = announce_device(device, for_images=target is None)
     if target is None:
-        model, summary = fit_images(data, network, fine_tune, seed, epochs, checkpoint=checkpoint, device=used)
+        options = {"seed": seed, "epochs": epochs, "checkpoint": checkpoint, "device": chosen_device}
+        model, summary = fit_images(data, network, fine_tune, **options)
     else:
         spelling = Spelling(encoding, decimal, date_format, missing or ())
         table = TrainingTable(data, target, task, roles, RowColumns(group, time, weight), spelling)

@@ -39,7 +39,6 @@ class WithoutTracebacks(TyperGroup):
     def invoke(self, ctx: Any) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
-            warnings.filterwarnings("ignore", "(Classes|The labels) .* have one ")  # the commands say so themselves
             try:
                 super().invoke(ctx)
             except _UsageError as error:

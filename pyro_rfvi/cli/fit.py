@@ -1,10 +1,13 @@
 """What `fit` does: train on a table or an image folder, and say how the data were understood."""
 
-from collections import Counter
+import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..estimators import RFVIClassifier, RFVIRegressor
+from ..likelihoods.categorical import RareClassWarning, warn_of_rare_classes
 from ..models import BNN
 from ..training import fit
 from .cells import Spelling
@@ -50,10 +53,8 @@ def fit_table(table: TrainingTable, spelling: Spelling, seed: int, epochs: int |
     return estimator, [f"Learned {y.name!r} from {len(y)} rows: {what}", *summary]
 
 
-def fit_images(
-    path: Path, network: str, fine_tune: bool, seed: int, epochs: int | None, **options: Any
-) -> tuple[BNN, list[str]]:
-    """A model on a pretrained network, and the lines of a summary."""
+def fit_images(path: Path, network: str, fine_tune: bool, **options: Any) -> tuple[BNN, list[str]]:
+    """A model on a pretrained network, and the lines of a summary. `options` go to `fit`."""
     import timm
 
     if network in timm.list_models() and not timm.is_model_pretrained(network):
@@ -61,14 +62,12 @@ def fit_images(
     folder = open_folder(path, labelled=True)
     if folder.classes is None or len(folder.classes) < 2:
         raise ValueError(f"{path} needs a subfolder of images for each class, and at least 2 classes.")
-    if lone := [folder.classes[label] for label, count in Counter(folder.targets).items() if count == 1]:
-        note(f"Warning: the classes {listed(lone)} have one image each, too few to learn.")
+    warn_of_rare_classes(torch.tensor(folder.targets), folder.classes)
     note(f"Loading {network}, and reading {len(folder)} images.")
     needed = 1 / RATES[0]  # held-out images, for is_novel
     validation = min(needed / len(folder), 0.25) if len(folder) < 10 * needed else None
-    model = fit(
-        network, folder, freeze_backbone=not fine_tune, validation=validation, epochs=epochs, seed=seed, **options
-    )
+    with warnings.catch_warnings(action="ignore", category=RareClassWarning):  # said already, by name
+        model = fit(network, folder, freeze_backbone=not fine_tune, validation=validation, **options)
     model.metadata = {"fingerprint": fingerprint(folder)}
     choose_rate(model.predict([folder[0]]), None)  # says now if the data were too few
     how = "fine-tuned" if fine_tune else "frozen"

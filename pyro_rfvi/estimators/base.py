@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..data.per_row import as_groups, as_weights
 from ..likelihoods import Likelihood
+from ..likelihoods.categorical import RareClassWarning
 from ..models import Ensemble
 from ..predictions import Prediction
 from ..runtime.modes import exclusive
@@ -100,8 +101,7 @@ class TableEstimator(BaseEstimator, ABC):
             "groups": None if groups is None else groups[order],
             "sample_weight": None if sample_weight is None else weights[order],
         }
-        with exclusive(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Classes .* have one example each")  # said already, by their names
+        with exclusive(), warnings.catch_warnings(action="ignore", category=RareClassWarning):  # said already, by name
             model = train(*data, likelihood, self.hidden, self.epochs, seed, **options)
         self.model_ = model.double()  # float32 would round a row's answer differently in different batches
         return self

@@ -1,11 +1,12 @@
-import warnings
 from typing import Any, Self
 
 import numpy as np
+import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 
 from ..likelihoods import Categorical, Likelihood
+from ..likelihoods.categorical import warn_of_rare_classes
 from ..models import Ensemble
 from .base import Table, TableEstimator
 
@@ -40,9 +41,8 @@ class RFVIClassifier(ClassifierMixin, TableEstimator):
 
     def _read_targets(self, y: np.ndarray) -> tuple[np.ndarray, Likelihood]:
         check_classification_targets(y)
-        self.classes_, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
+        self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has one class, {self.classes_.tolist()[0]!r}: a classifier needs at least 2.")
-        if lone := self.classes_[counts == 1].tolist():
-            warnings.warn(f"The labels {lone} have one row each, too few to learn.", stacklevel=3)
+        warn_of_rare_classes(torch.from_numpy(labels), self.classes_.tolist())
         return labels, Categorical(len(self.classes_))

@@ -128,11 +128,12 @@ def test_columns_keep_their_kinds_from_training(work, tmp_path):
     assert got["novelty"][:3].tolist() == pytest.approx([got["novelty"][0]] * 3) and np.ptp(got["novelty"][:4]) > 0
 
 
+@pytest.mark.filterwarnings("always::pyro_rfvi.likelihoods.categorical.RareClassWarning")
 def test_a_small_table_is_flagged_at_the_rate_that_it_supports(tmp_path):
     table(16, 0).drop(columns="kind").assign(y=["z", *"ab" * 7, "a"]).to_csv(data := tmp_path / "small.csv")
     said = run("fit", data, "--target", "y", "--epochs", 3, "--out", model := tmp_path / "model").stderr
     rate = int(re.search(r"is_novel flags about (\d+)%", said)[1]) / 100
-    assert rate > 0.05 and "'z' have one row" in said
+    assert rate > 0.05 and said.count("one example each") == 1 and "Warning: Classes ['z']" in said
     expected = rfvi.load(model).predict_distribution(table(16, 0)).is_novel(rate)
     assert predicted(model, data, tmp_path / "p.csv")["is_novel"].tolist() == expected.tolist()
 
@@ -205,6 +206,7 @@ def test_a_mistake_is_one_line_and_costs_nothing(command, message, work, monkeyp
     assert {path: path.read_bytes() for path in work.iterdir()} == before
 
 
+@pytest.mark.filterwarnings("always::pyro_rfvi.likelihoods.categorical.RareClassWarning")
 def test_images_from_folder_to_report(tmp_path, monkeypatch):
     import timm
 
@@ -228,6 +230,10 @@ def test_images_from_folder_to_report(tmp_path, monkeypatch):
         {"examples": 4, **expected}, rel=1e-4, abs=1e-6
     )
     assert expected["accuracy"] == 1 and "blue/<i>0.PNG" in parsed(tmp_path / "r.html")[1]
+    for path in sorted((tmp_path / "train/green").iterdir())[1:]:
+        path.unlink()
+    said = run(*fit, "--force").stderr
+    assert said.count("one example each") == 1 and "Warning: Classes ['green']" in said
     (tmp_path / "train/blue/broken.jpg").write_text("<html>")
     assert "broken.jpg" in refusal(*fit, "--force")
 

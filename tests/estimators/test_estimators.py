@@ -21,6 +21,7 @@ from torch import nn
 import pyro_rfvi as rfvi
 from pyro_rfvi import contexts, likelihoods, networks
 from pyro_rfvi.estimators import RFVIClassifier, RFVIRegressor, encoding
+from pyro_rfvi.likelihoods.categorical import RareClassWarning
 from pyro_rfvi.networks.ramps import Ramps
 
 QUICK = {"members": 2, "hidden": (8,), "epochs": 8, "random_state": 0}
@@ -220,9 +221,9 @@ def test_too_few_labels():
     x = table(30)[0]
     with pytest.raises(ValueError, match="one class, 'a'"):
         RFVIClassifier(**QUICK).fit(x, ["a"] * 30)
-    with pytest.warns(UserWarning, match=r"labels \['b'\] have one row"):
+    with pytest.warns(RareClassWarning, match=r"\['b'\] have one example") as caught:
         model = RFVIClassifier(**QUICK | {"members": 5}).fit(x, ["a"] * 29 + ["b"])
-    assert model.predict_proba(x)[:, 0].mean() > 0.7
+    assert len(caught) == 1 and model.predict_proba(x)[:, 0].mean() > 0.7
 
 
 @settings(max_examples=8)
