@@ -54,6 +54,13 @@ def test_own_prior(main):
     assert errors["NearLaw"] < errors["no prior"] / 3
 
 
+def test_own_novelty(main):
+    results = main(epochs=10)
+    auroc, false_alarms, caught = results["Angle"]
+    assert auroc > 0.85 and false_alarms < 0.1 and caught > 0.2  # a blind score would catch 5%
+    assert len({auroc for auroc, *_ in results.values()}) == 6
+
+
 def test_random_effects(main):
     truth, draws = main(steps=150)
     assert (draws.mean(0) - truth).abs().max() < 0.2
