@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..estimators import RFVIClassifier, RFVIRegressor
+from ..estimators.base import TableEstimator
 from ..likelihoods.categorical import RareClassWarning, warn_of_rare_classes
 from ..models import BNN
 from ..training import fit
@@ -30,7 +31,9 @@ _HEADINGS = {
 }
 
 
-def fit_table(table: TrainingTable, spelling: Spelling, seed: int, epochs: int | None) -> tuple[Any, list[str]]:
+def fit_table(
+    table: TrainingTable, spelling: Spelling, seed: int, epochs: int | None
+) -> tuple[TableEstimator, list[str]]:
     """An estimator and the lines of a summary."""
     y, roles, regresses = table.y, table.roles, table.y.dtype == float
     kind = RFVIRegressor if regresses else RFVIClassifier

@@ -10,7 +10,7 @@ from .cells import Spelling
 from .console import note
 from .tables import read_table
 
-Roles = dict[str, str]
+Roles = dict[str, str]  # by column name
 
 
 class RowColumns(NamedTuple):

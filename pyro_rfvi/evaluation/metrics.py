@@ -18,13 +18,6 @@ class Reliability(NamedTuple):
     counts: Tensor
 
 
-class CoverageCurve(NamedTuple):
-    """The accuracy on the most certain 1/N, 2/N, ..., 1 of the examples, each (N,)."""
-
-    coverage: Tensor
-    accuracy: Tensor
-
-
 def reliability(confidence: Tensor, correct: Tensor, bins: int = 15) -> Reliability:
     """Group predictions (N,) by confidence, into equal bins (low, high] of the unit interval."""
     confidence, correct = _paired(confidence=confidence, correct=correct)
@@ -60,8 +53,8 @@ def classwise_ece(gaps: Tensor, size: int) -> float:
     return gaps.abs().sum(-1).mean().item() / size
 
 
-def coverage_curve(correct: Tensor, uncertainty: Tensor) -> CoverageCurve:
-    """Accuracy as examples (N,) are admitted, most certain first.
+def coverage_curve(correct: Tensor, uncertainty: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares 1/N, 2/N, ..., 1 of the examples (N,), most certain first, and the accuracy on each.
 
     Equally uncertain examples share their mean accuracy, so the order of the rows never matters.
     """
@@ -69,12 +62,13 @@ def coverage_curve(correct: Tensor, uncertainty: Tensor) -> CoverageCurve:
     _, tie, sizes = uncertainty.unique(return_inverse=True, return_counts=True)
     hits = (tie.bincount(correct) / sizes).repeat_interleave(sizes).cumsum(0)
     admitted = torch.ones_like(hits).cumsum(0)
-    return CoverageCurve(admitted / len(hits), hits / admitted)
+    return admitted / len(hits), hits / admitted
 
 
 def selective_auc(correct: Tensor, uncertainty: Tensor) -> float:
     """The area under `coverage_curve`, as N steps of width 1/N: 1 if every answer is correct."""
-    return coverage_curve(correct, uncertainty).accuracy.mean().item()
+    _, accuracy = coverage_curve(correct, uncertainty)
+    return accuracy.mean().item()
 
 
 def auroc(in_distribution: Tensor, ood: Tensor) -> float:

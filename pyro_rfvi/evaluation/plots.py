@@ -102,9 +102,9 @@ def novelty(
 def accuracy_coverage(p: Classification, y: Array, *, label: str | None = None, ax: Axes | None = None) -> Axes:
     """The accuracy when only the answers of lowest entropy are given. The area under it is `selective_auc`."""
     scores = example_scores(_checked(p, Classification, "classes or labels"), y)
-    curve = metrics.coverage_curve(scores["correct"], scores["uncertainty"])
+    coverage, accuracy = metrics.coverage_curve(scores["correct"], scores["uncertainty"])
     ax = _axes(ax)
-    ax.plot(_array(curve.coverage), _array(curve.accuracy), label=_plain(label))
+    ax.plot(_array(coverage), _array(accuracy), label=_plain(label))
     ax.set_xlim(0, 1.02)
     return _finish(ax, "Coverage: share answered, surest first", "Accuracy")
 
