@@ -26,6 +26,10 @@ class Likelihood(nn.Module, ABC):
     """Whether the targets are classes or labels, rather than amounts."""
     is_multiclass = False
     """Whether each target is one of several classes, which the outputs' softmax chooses among."""
+    has_additive_noise = False
+    """Whether `ideal_outputs(y)` is f plus noise, so that ridge regression can fit a last layer."""
+    log_noise: Tensor | None
+    """With additive noise, the parameter that is its log σ in the units of f, or None if it has none."""
 
     def __init__(self, width: int, num_functions: int, num_outputs: int) -> None:
         super().__init__()

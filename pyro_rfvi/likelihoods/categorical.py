@@ -38,9 +38,7 @@ class Categorical(Likelihood):
         if num_classes < 2:
             raise ValueError(f"Categorical needs at least 2 classes, got {num_classes}; for one logit use Bernoulli.")
         super().__init__(1, num_classes, num_classes)
-        weight = None if class_weight is None else torch.as_tensor(class_weight).float().clone()
-        if weight is not None and (weight.shape != (num_classes,) or not (weight.isfinite() & (weight > 0)).all()):
-            raise ValueError(f"class_weight must be {num_classes} positive numbers, got {class_weight}.")
+        weight = None if class_weight is None else _checked_weights(class_weight, num_classes)
         self.register_buffer("class_weight", weight, persistent=False)
 
     def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.Categorical:
@@ -70,7 +68,7 @@ class Categorical(Likelihood):
         if isinstance(class_weight, str) and class_weight == "balanced":
             totals = y.reshape(-1).long().bincount(sample_weight, minlength=self.num_outputs)
             class_weight = totals.sum() / (totals.count_nonzero() * totals.where(totals > 0, 1))
-        self.class_weight = Categorical(self.num_outputs, class_weight).class_weight
+        self.class_weight = _checked_weights(class_weight, self.num_outputs)
         return self
 
     def curvature(self, f: Tensor) -> Tensor:
@@ -85,3 +83,10 @@ class Categorical(Likelihood):
 
     def grouping(self, targets: Callable[[], Tensor], bins: int) -> Grouping:
         return Grouping(self.num_outputs)
+
+
+def _checked_weights(class_weight: Sequence[float] | Tensor, num_classes: int) -> Tensor:
+    weight = torch.as_tensor(class_weight).float().clone()
+    if weight.shape != (num_classes,) or not (weight.isfinite() & (weight > 0)).all():
+        raise ValueError(f"class_weight must be {num_classes} positive numbers, got {class_weight}.")
+    return weight

@@ -28,10 +28,10 @@ class Gaussian(Likelihood):
     """
 
     recordable = stackable = True
+    has_additive_noise = True
     df = math.inf
     shift: Tensor
     unit: Tensor
-    log_noise: Tensor | None
     min_noise: Tensor | None
     max_noise: Tensor | None
 
@@ -86,6 +86,7 @@ class Gaussian(Likelihood):
         return {"noise": self.fixed_noise or ("input" if self.log_noise is None else "learned")}
 
     def curvature(self, f: Tensor) -> Tensor:
+        """unit² / Var[y], which for heavy tails is that of the Gaussian with the same variance."""
         return self.unit.square() / self.distribution(f).variance
 
     def distribution(self, f: Tensor, scale: Tensor | float = 1.0) -> dist.TorchDistribution:

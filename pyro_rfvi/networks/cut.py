@@ -3,8 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from ..data import inputs
 from ..data.inputs import Inputs
 from ..runtime.modes import evaluating, seeded
 from ..runtime.precision import converted
+from .hooks import hooked
 
 _REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."
 _tapped = threading.local()  # carries features from a `Tap` to its `Backbone`, within one forward pass
@@ -93,11 +93,8 @@ class Tap(nn.Module):
 
 def _last_linear(network: nn.Module, x: Inputs) -> nn.Linear:
     """The last Linear to run, which must run once, on one vector per example."""
-    calls: list[tuple[Any, torch.Size]] = []
-    with ExitStack() as hooks:
-        for layer in network.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_hook(lambda m, _, f: calls.append((m, f.shape))))
+    calls: list[tuple[nn.Linear, torch.Size]] = []
+    with hooked(network, nn.Linear, lambda layer, _, __, f: calls.append((layer, f.shape)), after=True):
         _run(network, x)
     if not calls:
         raise ValueError(f"No nn.Linear layer of {type(network).__name__} runs on this input. {_REMEDY}")

@@ -1,6 +1,7 @@
 """A backbone's architecture as JSON, and back: from stock layers, from timm's registry, or from the user's network."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -29,14 +30,10 @@ def describe(backbone: nn.Module) -> dict[str, Any]:
         "outline": layers.outline(backbone),
         "plan": _plan(network),
     }
-    if description["plan"] is not None:
-        try:
-            is_faithful = _settings(build(description)) == _settings(backbone)
-        except Exception:  # however the trial fails, the weights can still be saved
-            is_faithful = False
-        if not is_faithful:
-            description["plan"] = None
-    return description
+    with suppress(Exception):  # however the trial fails, the weights can still be saved
+        if _settings(build(description)) == _settings(backbone):
+            return description
+    return description | {"plan": None}
 
 
 def build(description: dict[str, Any], given: nn.Module | None = None) -> nn.Module:
@@ -65,27 +62,30 @@ def _without_weights(network: nn.Module) -> nn.Module:
     return copy.deepcopy(network, blanks)
 
 
-def _unwrapped(backbone: Any) -> tuple[nn.Module, Standardize | None]:
+def _unwrapped(backbone: nn.Module) -> tuple[nn.Module, Standardize | None]:
     """The user's network, and the layer that `fit` may have put before it."""
     if type(backbone) is not Backbone:
         return backbone, None
-    network: Any = backbone.network
+    network = backbone.network
     if type(network) is nn.Sequential and list(network._modules) == ["0", "1"] and type(network[0]) is Standardize:
         return network[1], network[0]
     return network, None
 
 
-def _plan(network: Any) -> dict[str, Any] | None:
-    if type(network).__module__.startswith("timm.") and "architecture" in getattr(network, "pretrained_cfg", {}):
-        import timm
+def _plan(network: nn.Module) -> dict[str, Any] | None:
+    """Its stock layers, or else the name in timm's registry that its `pretrained_cfg` declares."""
+    if (stock := layers.describe(network)) is not None:
+        return {"layers": stock}
+    config = getattr(network, "pretrained_cfg", None)
+    if not isinstance(config, dict) or "architecture" not in config:
+        return None
+    import timm
 
-        # Never the name that it was fetched by, which may point to a hub.
-        architecture = network.pretrained_cfg["architecture"]
-        tagged = f"{architecture}.{network.pretrained_cfg.get('tag')}"
-        name = tagged if tagged in timm.list_pretrained() else architecture
-        return {"timm": name, "outputs": getattr(network, "num_classes", 0)}
-    stock = layers.describe(network)
-    return None if stock is None else {"layers": stock}
+    tagged = (
+        f"{config['architecture']}.{config.get('tag')}"  # not the name that it was fetched by, which may be a hub's
+    )
+    name = tagged if tagged in timm.list_pretrained() else config["architecture"]
+    return {"timm": name, "outputs": getattr(network, "num_classes", 0)}
 
 
 def _from_registry(name: str, num_outputs: int) -> nn.Module:
@@ -112,8 +112,8 @@ def _cut(network: nn.Module, description: dict[str, Any]) -> Backbone:
     return backbone
 
 
-def _settings(backbone: nn.Module) -> list[Any]:
-    """All that can be seen of a network but its weights' values: classes, shapes, plain attributes and hooks."""
+def _settings(backbone: nn.Module) -> list[object]:
+    """All that can be seen of a network but its weights' values: classes, shapes, hooks, and settings, private too."""
     return [
         (
             name,

@@ -1,6 +1,7 @@
 """Networks of stock layers as JSON. A file can name only the classes that are listed here."""
 
 import inspect
+import sys
 from typing import Any
 
 from torch import nn
@@ -26,14 +27,14 @@ def describe(network: nn.Module) -> dict[str, Any] | None:
     """Each module by its name, parents first; None if one of them is not stock."""
     layers: dict[str, Any] = {}
     first: dict[nn.Module, str] = {}
+    resnet = sys.modules.get("torchvision.models.resnet")  # no block exists until that has been imported
     for name, layer in network.named_modules(remove_duplicate=False):
         kind = type(layer)
-        is_block = kind.__module__ == "torchvision.models.resnet" and kind.__name__ in BLOCKS
         if first.setdefault(layer, name) != name:
             layers[name] = {"same_as": first[layer]}
         elif kind is nn.Sequential:
             layers[name] = {"type": "Sequential"}
-        elif is_block:
+        elif kind.__name__ in BLOCKS and kind is getattr(resnet, kind.__name__, None):
             layers[name] = {"type": kind.__name__, "stride": layer.stride}
         elif kind in LAYERS.values():
             layers[name] = _call_that_builds(layer)

@@ -17,12 +17,11 @@ Networks: TypeAlias = nn.Module | Sequence[nn.Module] | None
 
 _NOTES = ("class_names", "history", "metadata")
 _POSTERIORS = {name: getattr(guides, name) for name in ("Point", "MeanField", "Correlated", "Laplace")}
-_LIKELIHOODS = {name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"}
-_MODELS = {"BNN": BNN, "Ensemble": Ensemble}
 
 
-def describe(model: Any) -> dict[str, Any]:
-    description = {"type": name_among(_MODELS, model)}
+def describe(model: nn.Module) -> dict[str, Any]:
+    description = {"type": name_among({"BNN": BNN, "Ensemble": Ensemble}, model)}
+    assert isinstance(model, BNN | Ensemble)
     if not isinstance(model.preprocessing, Preprocessing | None):
         raise TypeError(
             f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
@@ -40,7 +39,7 @@ def describe(model: Any) -> dict[str, Any]:
         "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise", "name")},
         "posterior": name_among(_POSTERIORS, model.posterior),
         "likelihood": {
-            "type": name_among(_LIKELIHOODS, model.likelihood),
+            "type": name_among(_likelihoods(), model.likelihood),
             "size": model.likelihood.num_functions,
             "arguments": model.likelihood.config(),
         },
@@ -58,7 +57,7 @@ def check_networks(network: object) -> None:
 
 def build(description: dict[str, Any], network: Networks, novelty: Score | None) -> Predictor:
     """Undo `describe`, without values for the tensors."""
-    model: Any
+    model: Predictor
     if description["type"] == "Ensemble":
         members = description["members"]
         networks = network if isinstance(network, list | tuple) else [network] * len(members)
@@ -71,7 +70,7 @@ def build(description: dict[str, Any], network: Networks, novelty: Score | None)
         likelihood = description["likelihood"]
         model = BNN(
             backbones.build(description["backbone"], network),
-            likelihood=_LIKELIHOODS[likelihood["type"]](likelihood["size"], **likelihood["arguments"]),
+            likelihood=_likelihoods()[likelihood["type"]](likelihood["size"], **likelihood["arguments"]),
             posterior=_POSTERIORS[description["posterior"]],
             **description["arguments"],
         )
@@ -88,12 +87,17 @@ def build(description: dict[str, Any], network: Networks, novelty: Score | None)
     return model
 
 
-def name_among(classes: dict[str, type], part: Any) -> str:
+def name_among(classes: dict[str, type], part: object) -> str:
     """The name of the part's class. A subclass will not do, since it would come back without its code."""
     name = type(part).__name__
     if classes.get(name) is not type(part):
         raise TypeError(
-            f"Cannot save a {type(part).__module__}.{name}: a file holds no code, and here it can name only "
+            f"Cannot save a {type(part)}: a file holds no code, and here it can name only "
             f"pyro_rfvi's {', '.join(classes)}. Keep the model's state_dict(), and load that into one that you build."
         )
     return name
+
+
+def _likelihoods() -> dict[str, type]:
+    """A file can name each one that the package exports."""
+    return {name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"}

@@ -1,8 +1,7 @@
 """Choosing the device, the precision and the memory layout."""
 
+import copy
 import warnings
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from ..data.inputs import Inputs
 from ..data.targets import needs_float64, units_of
 from ..models import BNN
+from ..networks.hooks import hooked
 from ..runtime import distributed
 from ..runtime.precision import has_float64
 from ..runtime.private import ConvNd
@@ -17,7 +17,7 @@ from ..runtime.private import ConvNd
 PRECISIONS = ("auto", "float32", "bfloat16")
 
 
-def choose_device(device: Any, weight: Tensor, targets: Tensor | None = None) -> torch.device:
+def choose_device(device: torch.device | str | None, weight: Tensor, targets: Tensor | None = None) -> torch.device:
     """`device`, or by default the GPU that holds the network, another that can train it, or the CPU.
 
     :param weight: the weight of the network's last layer.
@@ -43,7 +43,7 @@ class _NoFloat64(ValueError):
     pass
 
 
-def _checked(name: Any, weight: Tensor, targets: Tensor | None) -> torch.device:
+def _checked(name: torch.device | str, weight: Tensor, targets: Tensor | None) -> torch.device:
     """The device, once it has computed something: a GPU may be present, and yet too old for this build of torch."""
     try:
         probe = torch.ones((), device=torch.device(name))
@@ -63,8 +63,13 @@ def _checked(name: Any, weight: Tensor, targets: Tensor | None) -> torch.device:
 
 
 def upcast(network: nn.Module) -> nn.Module:
-    """Widen half-precision weights and buffers to float32, in place: their updates would round to nothing."""
-    return network._apply(lambda tensor: tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor)
+    """The network or, if it has half-precision weights, a copy in float32: their updates would round to nothing."""
+    halves = (torch.float16, torch.bfloat16)
+    if any(weight.dtype in halves for weight in network.parameters()):
+        network = copy.deepcopy(network)
+        for tensor in (*network.parameters(), *network.buffers()):
+            tensor.data = tensor.data.float() if tensor.dtype in halves else tensor.data
+    return network
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -75,7 +80,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def choose_precision(precision: str, bnn: BNN, x: Inputs) -> str:
-    """ "auto" is bfloat16 where the hardware has it, it is safe for inputs like x, and the casts pay."""
+    """For "auto", bfloat16 if the hardware has it, it is safe for inputs like x, and the network is large enough."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, got {precision!r}.")
     if precision == "bfloat16" and _breaks_bfloat16(bnn, x):
@@ -85,11 +90,10 @@ def choose_precision(precision: str, bnn: BNN, x: Inputs) -> str:
         )
     if precision != "auto":
         return precision
-    weights = bnn.posterior.loc
     size = sum(parameter.numel() for parameter in bnn.backbone.parameters())
     # A regression's answers would show bfloat16's three digits.
     pays = bnn.likelihood.is_discrete and size > (50_000 if _has_convolutions(bnn.backbone) else 2_000_000)
-    is_usable = weights.dtype == torch.float32 and has_bfloat16(weights.device)
+    is_usable = bnn.posterior.loc.dtype == torch.float32 and has_bfloat16(bnn.device)
     return "bfloat16" if pays and is_usable and not _breaks_bfloat16(bnn, x) else "float32"
 
 
@@ -98,19 +102,17 @@ def _breaks_bfloat16(bnn: BNN, x: Inputs) -> bool:
 
     In bfloat16, and in either layout, oneDNN may then give garbage as the weights' gradient.
     """
-    if not bnn.posterior.loc.is_cpu:
+    if bnn.device.type != "cpu":
         return False
     too_small: list[bool] = []
 
-    def note(layer: Any, args: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
-        least = layer.kernel_size if len(layer.stride) == 3 else layer.stride
-        sides = (*args, *keywords.values())[0].shape[-len(least) :]
-        too_small.extend(side < bound for side, bound in zip(sides, least, strict=True))
+    def note(layer: ConvNd, args: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
+        if any(weight.requires_grad for weight in layer.parameters()):
+            least = layer.kernel_size if len(layer.stride) == 3 else layer.stride
+            sides = (*args, *keywords.values())[0].shape[-len(least) :]
+            too_small.extend(side < bound for side, bound in zip(sides, least, strict=True))
 
-    with ExitStack() as hooks:
-        for layer in bnn.backbone.modules():
-            if isinstance(layer, ConvNd) and any(weight.requires_grad for weight in layer.parameters()):
-                hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+    with hooked(bnn.backbone, ConvNd, note):
         bnn.features(x)
     return any(too_small)
 
@@ -119,12 +121,11 @@ def try_channels_last(bnn: BNN, x: Inputs) -> None:
     """Give a convolutional backbone the faster layout, unless its code depends on the usual one, as `view` does."""
     if not _has_convolutions(bnn.backbone) or any(parameter.ndim == 5 for parameter in bnn.backbone.parameters()):
         return
-    backbone: Any = bnn.backbone
-    backbone.to(memory_format=torch.channels_last)
+    bnn.backbone.to(memory_format=torch.channels_last)
     try:
         bnn.features(x)
     except RuntimeError:
-        backbone.to(memory_format=torch.contiguous_format)
+        bnn.backbone.to(memory_format=torch.contiguous_format)
 
 
 def _has_convolutions(network: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Logistic and ridge regression on fixed features. Adam's iterates do not match them, wherever they are stopped."""
+"""Linear probes: logistic and ridge regression on fixed features, which early-stopped Adam does not match."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data import inputs
 from ..data.batches import Batches
 from ..data.examples import Examples
-from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods import Likelihood
 from ..models import BNN
 from .held_out import weighted_nll
 
@@ -31,7 +31,7 @@ def probes(bnn: BNN, train: Examples) -> Iterator[State]:
     likelihood, loc = bnn.likelihood, bnn.posterior.loc
     if likelihood.is_discrete and len(train) * loc.numel() <= MAX_WORK:
         yield from ([(loc, layer)] for layer in logistic_path(likelihood, train, loc))
-    elif isinstance(likelihood, Gaussian) and len(train) * loc.shape[1] * min(len(train), loc.shape[1]) <= MAX_WORK:
+    elif likelihood.has_additive_noise and len(train) * loc.shape[1] * min(len(train), loc.shape[1]) <= MAX_WORK:
         means, noise = (part.to(loc.dtype) for part in ridge(train, likelihood.ideal_outputs(train.targets)))
         noise_rows = torch.nn.functional.pad(noise.log().unsqueeze(1), (bnn.num_features, 0))
         learned = [] if likelihood.log_noise is None else [(likelihood.log_noise, noise.log())]

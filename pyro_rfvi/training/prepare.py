@@ -1,6 +1,5 @@
 """Turning `fit`'s arguments into a run: first the data, then the model, then the optimiser's settings."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,16 +43,15 @@ Share = int | float | np.number | None
 class Problem:
     """The data and the network, once they are read and checked against each other."""
 
+    data: examples.Examples  # before the split
     splits: Splits
     x: Inputs  # a batch from all over the data
-    targets: Tensor  # before the split
     batch_size: int
     input_spec: InputSpec
     preprocessing: Preprocess
     class_names: list[str] | None
     backbone: nn.Module
     linear: nn.Linear  # the network's last layer
-    pretrained: bool | None  # None unless the user or a timm name says so
     likelihood: Likelihood
     recipe: Recipe
 
@@ -85,6 +83,8 @@ def prepare_run(
     """
     options = with_defaults(options)
     _check_flags(options["ordered"], options["pretrained"])
+    if isinstance(network, str) and options["pretrained"] is None:
+        options["pretrained"] = True
     seed = choose_seed(options["seed"])
     info = FitInfo(
         seed=seed + 1_000_003 * member,
@@ -128,13 +128,12 @@ def choose_seed(seed: int | None, checkpoint: PathLike | None = None) -> int:
 
 
 def _read_problem(network: nn.Module | str, train: Data, options: Options, seed: int) -> Problem:
-    pretrained = True if isinstance(network, str) and options["pretrained"] is None else options["pretrained"]
-    module, preprocessing = _open_network(network, pretrained, train)
+    module, preprocessing = _open_network(network, options["pretrained"], train)
     data, names = _read_train(train, preprocessing, options), class_names(train)
     x = data.first_batch()[0]
     backbone, linear = _cut_head(module, x)
     if isinstance(network, str):
-        if pretrained:
+        if options["pretrained"]:
             check_normalized(x, network)
         linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, options["likelihood"]))
     likelihood = choose_likelihood(options["likelihood"], options["class_weight"], data, linear.out_features)
@@ -142,37 +141,18 @@ def _read_problem(network: nn.Module | str, train: Data, options: Options, seed:
     splits = Splits.of(data, _read_validation(train, preprocessing, options), likelihood, seed, options["ordered"])
     batch_size, chunk_size = _batch_sizes(data, len(splits.train), options)
     spec = InputSpec(_input_shape(data, splits.validation), column_names(train), chunk_size)
-    return Problem(
-        splits,
-        x,
-        data.targets,
-        batch_size,
-        spec,
-        preprocessing,
-        names,
-        backbone,
-        linear,
-        pretrained,
-        likelihood,
-        recipe,
-    )
+    return Problem(data, splits, x, batch_size, spec, preprocessing, names, backbone, linear, likelihood, recipe)
 
 
 def _build_model(problem: Problem, options: Options, info: FitInfo) -> tuple[BNN, FitInfo]:
     """The model as training starts from it, with the same weights in every process, and what its network knows."""
-    splits, linear, recipe = problem.splits, problem.linear, problem.recipe
-    bnn = BNN.from_parts(
-        problem.backbone,
-        linear,
-        problem.likelihood,
-        len(splits.train),
-        posterior=recipe.posterior,
-        weight_noise=recipe.weight_noise,
-    )
+    splits, linear = problem.splits, problem.linear
+    guide = {"posterior": problem.recipe.posterior, "weight_noise": problem.recipe.weight_noise}
+    bnn = BNN.from_parts(problem.backbone, linear, problem.likelihood, len(splits.train), **guide)
     bnn.input_spec = InputSpec(chunk_size=problem.input_spec.chunk_size)
-    bnn.to(hardware.choose_device(options["device"], linear.weight, problem.targets))
+    bnn.to(hardware.choose_device(options["device"], linear.weight, problem.data.targets))
     distributed.copy_from_first([*bnn.parameters(), *bnn.backbone.buffers()])
-    info = warm_start.examine(bnn, linear, splits.train, problem.pretrained, info)
+    info = warm_start.examine(bnn, linear, splits.train, options["pretrained"], info)
     if info.freeze_backbone:
         bnn.backbone.requires_grad_(False)
     if info.is_new and options["standardize"]:
@@ -240,8 +220,7 @@ def _open_network(network: nn.Module | str, pretrained: bool | None, train: Data
             f"network must be a plain torch.nn.Module, got a {type(network).__name__}: "
             "to train that further, run SVI on its model and guide."
         )
-    has_halves = any(weight.is_floating_point() and weight.itemsize == 2 for weight in network.parameters())
-    return hardware.upcast(copy.deepcopy(network)) if has_halves else network, None
+    return hardware.upcast(network), None
 
 
 def _read_train(train: Data, preprocessing: Preprocess, options: Options) -> examples.Examples:

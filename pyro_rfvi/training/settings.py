@@ -55,7 +55,7 @@ class Settings:
         groups: list[dict[str, Any]] = [
             {"params": weights},
             {"params": [bnn.posterior.loc], "lr": self.head_lr * self.damping},
-            # These are logarithms of scales: they have further to go than weights, and 0 is no natural value.
+            # Logarithms of scales must move further than weights, and should not decay towards 0.
             {"params": scales, "lr": self.head_lr * (10 if is_adam else 1), "weight_decay": 0.0},
         ]
         if is_adam:
@@ -69,13 +69,12 @@ class Settings:
 
 @dataclass
 class WarmCosine:
-    """The learning rate's factor at each step. From step `hold` on, if set, it stays as it is."""
+    """The learning rate's factor at each step."""
 
     num_steps: int
-    hold: int | None = None
 
     def __call__(self, step: int) -> float:
-        step = min(step, self.num_steps if self.hold is None else self.hold)
+        step = min(step, self.num_steps)
         warmup = self.num_steps // 20
         if step < warmup:
             return (step + 1) / (warmup + 1)
@@ -83,14 +82,16 @@ class WarmCosine:
 
 
 def default_epochs(size: int, batch_size: int, fine_tuning: bool) -> int:
+    """20 epochs, or enough for 1,500 steps. Fine-tuning takes 10, or 300 steps."""
     epochs, steps = (10, 300) if fine_tuning else (20, 1500)
     return max(epochs, math.ceil(steps / math.ceil(size / max(batch_size, 1))))
 
 
 def default_damping(bnn: BNN, head_lr: float) -> float:
-    """What slows a trained last layer, so that few data cannot undo what it knows.
+    """The factor on a trained last layer's rate: min(0.005 · rms(W) / lr, 1) · N / (N + 10 · size(Ψ)).
 
-    A step is at most 0.5% of a typical weight, times these data's share if it had seen ten examples a weight.
+    An Adam step then moves a weight by at most 0.5% of the weights' size, and by less on a small data set. The
+    second term is the N new examples' share, if the layer was trained on ten examples for each parameter.
     """
     loc = bnn.posterior.loc.detach()
     typical = loc[:, :-1].square().mean().sqrt().item()

@@ -1,8 +1,5 @@
 """Inputs far from unit size, from which a new network learns badly or not at all."""
 
-from contextlib import ExitStack
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +8,7 @@ from ..data.examples import Examples
 from ..data.inputs import Inputs
 from ..models import BNN
 from ..networks.cut import Tap
+from ..networks.hooks import hooked
 from ..networks.standardize import Standardize
 from ..runtime.modes import evaluating
 from ..runtime.precision import in_float64
@@ -56,21 +54,21 @@ def standardize_inputs(bnn: BNN, x: Inputs, sample: Examples) -> None:
         first = Standardize(shape).to(few)
         first.shift.copy_(shift.view(shape))
         first.unit.copy_(unit.view(shape))
-        backbone: Any = bnn.backbone
-        backbone.network = nn.Sequential(first, backbone.network)
+        bnn.backbone.network = nn.Sequential(first, bnn.backbone.get_submodule("network"))
 
 
 def column_scales(table: Tensor) -> tuple[Tensor, Tensor]:
     """The shift and the unit, both (D,), for a table (N, D). They are 0 and 1 for columns that are fine as they are.
 
-    The outer 1% on each side is clipped, so that an outlier does not squash its column.
+    A column is standardised if std > LARGE, std < min(FAINT, 0.5 / √D) or |mean| > 2 max(std, 1). If any is, so is
+    each one with a value beyond ±LARGE. The outer 1% on each side is clipped, so that an outlier does not squash it.
     """
     ordered, last = table.sort(0).values, len(table) - 1
     low, lower_quartile, upper_quartile, high = (ordered[round(share * last)] for share in (0.01, 0.25, 0.75, 0.99))
     spread, mean = torch.std_mean(table.clamp(low, high), 0, correction=0)
     spread = torch.where(high > low, spread, ordered[-1] - ordered[0])
     std, varies = table.std(0, correction=0), spread > 1e-12 * mean.abs()
-    # Rare one-hot columns and the borders of images are small by right, and so is each of an embedding's many columns.
+    # Rare one-hot columns and the borders of images are rightly small, as is each of an embedding's many columns.
     is_dense = varies & (upper_quartile > lower_quartile)
     is_faint = is_dense & (std.maximum(spread) < min(FAINT, 0.5 / table.shape[1] ** 0.5))
     is_awkward = is_faint | (std.minimum(spread) > LARGE) | (mean.abs() > 2 * spread.clamp_min(1))
@@ -92,18 +90,15 @@ def check_normalized(x: Inputs, name: str) -> None:
         )
 
 
-def _first_layer(backbone: nn.Module, x: Inputs) -> tuple[nn.Module, Any]:
+def _first_layer(backbone: nn.Module, x: Inputs) -> tuple[nn.Module, object]:
     """The first layer with weights or statistics that runs, and what it is given."""
-    calls: list[tuple[nn.Module, Any]] = []
+    calls: list[tuple[nn.Module, object]] = []
 
-    def note(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def note(layer: nn.Module, args: tuple[object, ...], _: object) -> None:
         if not calls:
-            calls.append((layer, arguments[0] if arguments else None))
+            calls.append((layer, args[0] if args else None))
 
-    with ExitStack() as hooks, evaluating(backbone):
-        for layer in backbone.modules():
-            if isinstance(layer, _SENSITIVE + _INDIFFERENT):
-                hooks.enter_context(layer.register_forward_pre_hook(note))
+    with hooked(backbone, _SENSITIVE + _INDIFFERENT, note), evaluating(backbone):
         inputs.call(backbone, x)
     return calls[0]
 

@@ -17,7 +17,7 @@ ROUNDING = 1 + 2**-8
 """The most by which a draw has changed, if it has been through bfloat16."""
 ROUND_SCALES = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 MIN_WEIGHTS = 128
-"""Fewer weights than this pass for one classic initialiser's or another's, however they were trained."""
+"""With fewer weights, even trained ones match some classic initialiser, so only torch's default is tried."""
 
 
 def is_untouched(network: nn.Module) -> bool:
@@ -59,7 +59,7 @@ def _is_one_draw(parts: list[Tensor]) -> bool:
 
 
 def _has_moved(values: Tensor, bound: float) -> bool:
-    """Whether a vector is other than torch's default draw, after a constant has filled some or all of it."""
+    """Whether a vector is neither a constant, nor torch's default draw, nor such a draw partly set to a constant."""
     is_filled = values == values.mode().values
     if is_filled.all():
         return False
@@ -67,7 +67,7 @@ def _has_moved(values: Tensor, bound: float) -> bool:
 
 
 def _is_uniform(values: Tensor, bound: float) -> bool:
-    """Whether the values reach up to the bound and not beyond, with the mean and variance of a uniform draw."""
+    """Whether the values' maximum, mean and variance are those of a draw from U(-bound, bound)."""
     largest, error = values.abs().max().item(), SIGMAS / math.sqrt(len(values))
     if not bound * CHANCE ** (1 / len(values)) / ROUNDING < largest <= bound * ROUNDING:
         return False

@@ -1,4 +1,4 @@
-"""Where training starts: the targets' units, and what the network knows already."""
+"""Where training starts: whether the network is trained already, and new weights for an ensemble's members."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ SEEN = (
 @torch.no_grad()
 def examine(bnn: BNN, linear: nn.Linear, train: Examples, pretrained: bool | None, info: FitInfo) -> FitInfo:
     """Adapt the model to the targets, and add what the network knows to `info`. `linear` was its last layer."""
-    x, y = _probe(train, bnn.likelihood)
+    x, y = _balanced_batch(train, bnn.likelihood)
     h, likelihood, loc = bnn.features(x), bnn.likelihood, bnn.posterior.loc
 
     def misfit(layer: Tensor) -> float:
@@ -69,7 +69,7 @@ def _shuffled(values: Tensor) -> Tensor:
     return values.reshape(-1)[torch.randperm(values.numel(), device="cpu")].reshape(values.shape)
 
 
-def _probe(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
+def _balanced_batch(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
     """A batch in which rare classes count as much as common ones."""
     if likelihood.is_discrete and not isinstance(train, Stream):
         train = train.subset(balanced_sample(likelihood.strata(train.targets), 64, torch.Generator().manual_seed(0)))
@@ -77,9 +77,9 @@ def _probe(train: Examples, likelihood: Likelihood) -> tuple[Inputs, Tensor]:
 
 
 def _fits(bnn: BNN, h: Tensor, y: Tensor) -> bool:
-    """Whether the outputs at features h suit their own targets far better than other rows' targets.
+    """A permutation test at features h: whether NLL(shuffled y) - NLL(y) > max(0.3 · NLL(y), 0.35).
 
-    An overconfident network's do, and those of one that only favours the common class do not.
+    An overconfident network passes it, and one that only favours the common class does not.
     """
     f, generator = bnn.head().mean(h), torch.Generator().manual_seed(0)
     others = torch.cat([torch.randperm(len(y), generator=generator, device="cpu") for _ in range(8)])
@@ -88,9 +88,9 @@ def _fits(bnn: BNN, h: Tensor, y: Tensor) -> bool:
 
 
 def _is_luck(bnn: BNN, linear: nn.Linear, h: Tensor, y: Tensor) -> bool:
-    """Whether the last layer is new, as with few features one that fits may be.
+    """Whether a last layer that fits is untrained all the same, which happens with few features.
 
-    Trained weights may resemble a classic draw, so such a layer is new only if one of a thousand draws does as well.
+    Trained weights may resemble a classic initialiser's, so those count only if one of 1,000 such draws fits as well.
     """
     if untouched.has_default_matrices(linear):
         return True
