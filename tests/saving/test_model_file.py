@@ -281,6 +281,13 @@ def test_a_timm_network_with_other_settings_must_be_passed_in(path):
         rfvi.load(path)
 
 
+def test_a_block_that_only_shares_torchvisions_name_is_not_rebuilt_as_theirs(path):
+    network = nn.Sequential(type("BasicBlock", (nn.Tanh,), {"stride": 1})(), nn.Linear(4, 3))
+    round_trip(BNN.from_network(network, blobs()[0], likelihoods.Categorical(3), 8), blobs()[0], path, network)
+    with pytest.raises(ValueError, match="code or settings of its own"):
+        rfvi.load(path)
+
+
 def test_what_a_file_cannot_hold_is_refused_and_the_old_file_stays(path):
     def own(base):
         return type(base.__name__, (base,), {})
@@ -314,7 +321,7 @@ def test_a_file_cut_anywhere_is_refused(share, tmp_path_factory):
         rfvi.load(path)
 
 
-def test_foreign_newer_and_missing_files_are_refused(path):
+def test_other_newer_and_missing_files_are_refused(path):
     with pytest.raises(FileNotFoundError):
         rfvi.load(path)
     for write in (torch.save, save_file):

@@ -1,5 +1,8 @@
 import copy
+import inspect
 import pickle
+import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +18,7 @@ import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks, priors
 from pyro_rfvi.data import examples
 from pyro_rfvi.training import frozen, prepare, warm_start
+from pyro_rfvi.training.options import DEFAULTS, Options
 from pyro_rfvi.training.recipes import RECIPES
 from pyro_rfvi.training.splits import covering_sample, stratified_split
 from tests.toys import blobs, curve, small_bnn, train
@@ -46,10 +50,52 @@ def test_every_method_classifies_and_regresses(method):
     bnn = fit(networks.mlp(4, 3), blobs(128), method=method, epochs=10)
     assert rfvi.evaluate(bnn, blobs(seed=1))["accuracy"] > 0.8
     assert bnn.recipe["method"] == method
-    assert bool(bnn.priors) == (method != "map")
     (x, y), (x_test, y_test) = curve(128), curve(seed=1)
     bnn = fit(networks.mlp(4, 1), (x, 500 + 30 * y), method=method, epochs=15)
     assert rfvi.evaluate(bnn, (x_test, 500 + 30 * y_test))["rmse"] < 0.75 * 30 * y_test.std()
+
+
+@pytest.mark.parametrize("method", [name for name in RECIPES if name != "map"])
+def test_every_methods_prior_makes_it_less_sure_than_map_far_from_the_data(method):
+    torch.manual_seed(0)
+    network, far, recipe = networks.mlp(4, 3), 8 * torch.randn(300, 4), RECIPES[method]
+
+    def predict(method):
+        return fit(network, blobs(128), method=method, epochs=10, calibrate=False).predict(far)
+
+    def weightless(run):
+        """The same draws and noise, so that only the KL term differs."""
+        (prior,) = recipe.priors(run)
+        prior.kl_weight = 1e-12
+        return [prior]
+
+    p, plain, control = predict(method), predict("map"), predict(replace(recipe, priors=weightless))
+    assert p.entropy.mean() > max(plain.entropy.mean(), control.entropy.mean()) + 1e-4
+
+
+@pytest.mark.parametrize("function", [rfvi.fit, rfvi.fit_ensemble, prepare])
+def test_help_shows_every_option_with_fits_type_and_default_and_one_description(function):
+    shown, fits = inspect.signature(function).parameters, inspect.signature(rfvi.fit).parameters
+    assert {name: (shown[name].annotation, shown[name].default) for name in DEFAULTS} == {
+        name: (annotation, DEFAULTS[name]) for name, annotation in Options.__annotations__.items()
+    }
+    assert all(shown[name] == fits[name] for name in ("progress", "callback", "checkpoint") if name in shown)
+    assert sorted(re.findall(r":param (\w+):", function.__doc__)) == sorted(shown.keys() - {"member"})
+
+
+@pytest.mark.parametrize("function", [rfvi.fit, rfvi.fit_ensemble])
+@pytest.mark.parametrize("keyword", ["epoch", "member"])
+def test_an_unknown_keyword_is_refused(function, keyword):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+        function(networks.mlp(4, 3), blobs(), **{keyword: 1})
+
+
+def test_prepare_checks_the_held_out_data_only_when_told_to_calibrate():
+    network = networks.mlp(4, 3)
+    runs = [prepare(network, blobs(), validation=0, calibrate=calibrate) for calibrate in (None, False)]
+    assert [run.info.calibrate for run in runs] == [True, False]
+    with pytest.raises(ValueError, match="calibrate=False"):
+        prepare(network, blobs(), validation=0, calibrate=True)
 
 
 def test_both_phases_share_one_schedule(capsys):
@@ -203,9 +249,9 @@ def test_only_a_last_layer_that_knows_something_is_held_back():
 
 def test_a_model_on_cached_features_stays_on_its_device():
     bnn = small_bnn(likelihoods.Gaussian()).to("meta")
-    twin = frozen.last_layer_of(bnn)
-    assert twin.likelihood is bnn.likelihood
-    assert all(tensor.is_meta for tensor in [*twin.parameters(), *twin.buffers()])
+    head = frozen.last_layer_of(bnn)
+    assert head.likelihood is bnn.likelihood
+    assert all(tensor.is_meta for tensor in [*head.parameters(), *head.buffers()])
 
 
 def test_a_backbone_without_weights_still_learns_its_statistics():
@@ -239,11 +285,11 @@ def test_a_change_that_cached_features_would_ignore_is_refused(change):
 def test_a_copy_of_a_fitted_ensemble_predicts_alike_and_trains_alone(duplicate):
     x, y = blobs()
     ensemble = rfvi.fit_ensemble(networks.mlp(4, 3), (x, y), members=2, epochs=6, **QUIET)
-    twin, expected = duplicate(ensemble), ensemble.predict(x).novelty
-    assert torch.equal(twin.predict(x).novelty, expected)
-    train(twin.members[0].train(), x, y, steps=2)
-    assert not torch.equal(twin.members[0].posterior.loc, ensemble.members[0].posterior.loc)
-    assert not twin.calibration.fresh
+    duplicated, expected = duplicate(ensemble), ensemble.predict(x).novelty
+    assert torch.equal(duplicated.predict(x).novelty, expected)
+    train(duplicated.members[0].train(), x, y, steps=2)
+    assert not torch.equal(duplicated.members[0].posterior.loc, ensemble.members[0].posterior.loc)
+    assert not duplicated.calibration.fresh
     assert torch.equal(ensemble.predict(x).novelty, expected)
 
 
