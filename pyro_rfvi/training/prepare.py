@@ -99,20 +99,13 @@ def prepare_run(
         bnn, info = _build_model(problem, options, info)
         settings = _choose_settings(bnn, problem, options, info)
         precision = hardware.choose_precision(options["precision"], bnn, inputs.take(problem.x, slice(2)))
-        with seeded(info.seed, bnn.device):
-            model = bnn if convert is None else convert(bnn)
-        if model.posterior.loc is not bnn.posterior.loc and options["lr"] is None:
-            settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
-        _configure(model, problem, options, precision)
-        model.add_to_recipe(_record(model, info, network, precision))
-        splits = problem.splits
-        if options["validation"] is None and info.head_fits:
-            splits = replace(splits, objection=warm_start.SEEN)
-        if splits.validation is not None and not isinstance(options["validation"], Share):
-            model.features(inputs.take(splits.validation.first_batch()[0], slice(2)))  # a wrong shape shows now
-        run = Trainer(model, problem.recipe, settings, splits, info)
+        if convert is not None:
+            bnn, settings = _converted(bnn, convert, settings, options, info.seed)
+        _configure(bnn, problem, options, precision)
+        bnn.add_to_recipe(_record(bnn, info, network, precision))
+        run = Trainer(bnn, problem.recipe, settings, _checked_splits(bnn, problem.splits, options, info), info)
     if calibrate:
-        splits.check_held_out()  # before training, so that no work is lost
+        run.splits.check_held_out()  # before training, so that no work is lost
     return run
 
 
@@ -177,6 +170,23 @@ def _choose_settings(bnn: BNN, problem: Problem, options: Options, info: FitInfo
     damping = default_damping(bnn, rates[1]) if info.head_fits and info.freeze_backbone and lr is None else 1.0
     clip_norm, accumulate = options["clip_norm"], options["accumulate"]
     return Settings(epochs, problem.batch_size, *rates, decay, optimizer, clip_norm, accumulate, damping, open_ended)
+
+
+def _converted(
+    bnn: BNN, convert: Callable[[BNN], BNN], settings: Settings, options: Options, seed: int
+) -> tuple[BNN, Settings]:
+    with seeded(seed, bnn.device):
+        model = convert(bnn)
+    if model.posterior.loc is not bnn.posterior.loc and options["lr"] is None:
+        settings = replace(settings, head_lr=default_rates(bnn, settings.optimizer, False, False)[1])
+    return model, settings
+
+
+def _checked_splits(bnn: BNN, splits: Splits, options: Options, info: FitInfo) -> Splits:
+    """Try the user's validation data on the model, and object to a split of rows that the network may have seen."""
+    if splits.validation is not None and not isinstance(options["validation"], Share):
+        bnn.features(inputs.take(splits.validation.first_batch()[0], slice(2)))
+    return replace(splits, objection=warm_start.SEEN) if options["validation"] is None and info.head_fits else splits
 
 
 def _configure(model: BNN, problem: Problem, options: Options, precision: str) -> None:
