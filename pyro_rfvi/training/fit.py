@@ -14,9 +14,9 @@ from ..models import BNN
 from ..novelty import Score
 from ..saving import PathLike
 from .options import Options
-from .prepare import choose_seed, prepare, prepare_run
+from .prepare import choose_seed, prepare_run
 from .recipes import Recipe
-from .trainer import Callback, Trainer
+from .trainer import Callback
 
 
 def fit(
@@ -97,7 +97,3 @@ def fit(
     options["seed"] = choose_seed(seed, checkpoint)
     run = prepare_run(network, train, options, bool(calibrate)).resume(checkpoint)
     return run.run(progress=progress, callback=callback).finish(calibrate)
-
-
-def prepare_checked(network: nn.Module | str, train: Data, calibrate: bool, **options: Any) -> Trainer:
-    return prepare(network, train, calibrate=calibrate, **options)

@@ -27,9 +27,8 @@ from .checkpoint.file import Checkpoint
 from .info import FitInfo
 from .likelihood import choose_likelihood, outputs_needed
 from .options import Options, with_defaults
-from .rates import default_rates
 from .recipes import Recipe, resolve
-from .settings import Settings, default_damping, default_epochs
+from .settings import Settings, default_damping, default_epochs, default_rates
 from .splits import Splits
 from .standardize import check_normalized, standardize_inputs
 from .stopping import SLOWDOWN

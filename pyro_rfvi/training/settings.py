@@ -1,4 +1,4 @@
-"""The optimiser and its schedule, which run unbroken through both phases."""
+"""The optimiser and its schedule, which run unbroken through both phases, and their defaults."""
 
 import math
 import numbers
@@ -10,6 +10,12 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..infer import FusedOptim
 from ..models import BNN
+
+TRANSFORMER_RATE, TRANSFORMER_WIDTH = 5e-5, 768
+"""AdamW's rate for a pretrained transformer of BERT's width, as in Hugging Face's own trainer.
+
+At another width it is multiplied by 768 / width, between 0.5 and 2.
+"""
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,22 @@ def default_epochs(size: int, batch_size: int, fine_tuning: bool) -> int:
     """20 epochs, or enough for 1,500 steps. Fine-tuning takes 10, or 300 steps."""
     epochs, steps = (10, 300) if fine_tuning else (20, 1500)
     return max(epochs, math.ceil(steps / math.ceil(size / max(batch_size, 1))))
+
+
+def default_rates(bnn: BNN, optimizer: str, pretrained: bool, head_fits: bool) -> tuple[float, float]:
+    """The backbone's and the last layer's learning rates. Each is a tenth if that part is trained already.
+
+    AdamW's rate is 1.5 / √(number of weights), between 0.001 and 0.01. SGD's is 0.1, or 0.01 for regression.
+    """
+    size = sum(parameter.numel() for parameter in bnn.parameters() if parameter.requires_grad)
+    rate = min(max(1.5 / math.sqrt(size), 1e-3), 1e-2)
+    narrowness = min(max(TRANSFORMER_WIDTH / bnn.num_features, 0.5), 2)
+    has_attention = any("Attention" in type(layer).__name__ for layer in bnn.backbone.modules())
+    gentle = TRANSFORMER_RATE * narrowness if has_attention else rate / 10
+    if optimizer == "sgd":
+        rate = 0.1 if bnn.likelihood.is_discrete else 0.01
+        gentle = rate / 10
+    return gentle if pretrained else rate, rate / 10 if head_fits else rate
 
 
 def default_damping(bnn: BNN, head_lr: float) -> float:
