@@ -1,7 +1,6 @@
 """The training loop: `SVI` steps, with the snapshots and the switch to the priors at their times."""
 
 import copy
-import json
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,10 +18,11 @@ from ..data.examples import Examples, Stream
 from ..data.inputs import Inputs
 from ..distributions import Head
 from ..models import BNN
+from ..priors import Prior
 from ..runtime import distributed
 from ..runtime.modes import seeded
 from ..saving import state as module_state
-from ..saving.container import PathLike, to_json
+from ..saving.container import PathLike
 from ..trajectory import Trajectory
 from . import frozen
 from .checkpoint import fingerprint
@@ -66,6 +66,7 @@ class Trainer:
         else:
             self.bnn, self.data = bnn, splits.to(bnn.posterior.loc)
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
+        self.switch_step, self.snapshot_steps = recipe.schedule(settings.epochs, self.steps_per_epoch)
         self.stopping = EarlyStopping(settings.epochs)
         self.max_epochs = settings.epochs * (STRETCH if settings.open_ended and self.keeps_best else 1)
         self.num_steps = self.max_epochs * self.steps_per_epoch
@@ -93,19 +94,6 @@ class Trainer:
         """Whether the epochs are used up, or an open-ended run is in phase II and has stopped gaining."""
         may_stop = self.settings.open_ended and self.keeps_best and self.step > self.switch_step and self.part is None
         return self.epoch >= self.max_epochs or (may_stop and self.stopping.has_had_enough(self.epoch))
-
-    @property
-    def switch_step(self) -> int:
-        """The number of steps in phase I: whole epochs, unless the run is very short. Two snapshots take two steps."""
-        unit = self.steps_per_epoch if self.settings.epochs >= 5 else 1
-        planned = self.settings.epochs * self.steps_per_epoch
-        least = 2 if self.recipe.snapshots else 0
-        return max(min(unit * round(self.recipe.switch * planned / unit), planned - unit), least)
-
-    @property
-    def snapshot_steps(self) -> range:
-        spacing = max(min(self.settings.epochs * self.steps_per_epoch // 50, self.switch_step - 1), 1)
-        return range(self.switch_step, 0, -spacing)[: self.recipe.snapshots]
 
     def resume(self, folder: PathLike | None) -> Self:
         """Go to where the folder's checkpoint is, if it has one, and keep the run there from now on."""
@@ -154,7 +142,7 @@ class Trainer:
     def branch(self, recipe: Recipe | str) -> Self:
         """A copy that goes on with another recipe's priors, from the same weights, optimiser and trajectory.
 
-        The settings and the schedule stay those of this run.
+        The settings and the learning rate's schedule stay those of this run.
         """
         if self.bnn.priors:
             raise ValueError(
@@ -170,6 +158,7 @@ class Trainer:
             )
         branch = copy.deepcopy(self)
         branch.recipe, branch.bnn.weight_noise = recipe, recipe.weight_noise
+        branch.switch_step, branch.snapshot_steps = recipe.schedule(self.settings.epochs, self.steps_per_epoch)
         return branch
 
     def finish(self, calibrate: bool = True) -> BNN:
@@ -181,19 +170,7 @@ class Trainer:
         if calibrate:
             with self._seeded():
                 self.data.calibrate(self.bnn)
-        priors = [prior.describe() for prior in self.whole.priors]
-        self.whole.add_to_recipe(
-            {
-                "method": self.recipe.name,
-                "switch": self.recipe.switch,
-                "snapshots": self.recipe.snapshots,
-                "posterior": type(self.whole.posterior).__name__,
-                "discriminant": self.recipe.discriminant,
-                "priors": json.loads(to_json(priors)),  # as a saved file gives them back
-                **asdict(self.settings),
-                "seed": self.seed,
-            }
-        )
+        self.whole.add_to_recipe({**self.recipe.describe(self.whole), **asdict(self.settings), "seed": self.seed})
         return self.whole.eval()
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,9 +191,7 @@ class Trainer:
         """Go to the `state` of a run that was prepared alike. The recipe builds its priors from the loaded model."""
         model = state["model"]
         if model["step"] < self.step:
-            raise ValueError(
-                f"This run is at step {self.step}, and cannot go back to {model['step']}: prepare another."
-            )
+            raise ValueError(f"This run is at step {self.step}, and cannot go back: prepare another.")
         self.epoch, self.step = model["epoch"], model["step"]
         module_state.restore(self.bnn, model["tensors"], **model["kinds"], assign=False)
         self.optim.set_state(state["optimizer"])
@@ -230,7 +205,7 @@ class Trainer:
             with self._seeded(), _unchecked():
                 self.begin_priors()
         for prior, saved in zip(self.bnn.priors, state["priors"] or (), strict=False):
-            prior.load_state_dict(saved, strict=False)  # a checkpoint leaves frozen networks out
+            _load_prior(prior, saved, self.bnn.device)
 
     def begin_priors(self) -> None:
         """The switch to phase II."""
@@ -271,7 +246,6 @@ class Trainer:
             self.is_at_rest = False
             with self._seeded(), _unchecked():
                 self._offer_untrained(selection)
-        switch, snapshots = self.switch_step, self.snapshot_steps
         part = self.part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
         with self._seeded(self.epoch):
@@ -282,12 +256,12 @@ class Trainer:
             part.restore_random(self.bnn.device)
             for (x, y), share in batches:
                 self.is_at_rest = False
-                if self.step >= switch and self.recipe.priors is not None and not self.bnn.priors:
+                if self.step >= self.switch_step and self.recipe.priors is not None and not self.bnn.priors:
                     with self.checkpoint.switching() if self.checkpoint else nullcontext(), self._seeded():
                         self.begin_priors()
                 part.loss += self._take_step(x, y, share)
                 part.steps += 1
-                if self.step in snapshots:
+                if self.step in self.snapshot_steps:
                     self.take_snapshot()
                 bar.update()
                 self._rest()
@@ -366,6 +340,16 @@ class Trainer:
 
     def _seeded(self, *keys: int) -> AbstractContextManager[None]:
         return seeded(hash((self.seed, *keys)) % 2**63, self.bnn.device)
+
+
+def _load_prior(prior: Prior, state: dict[str, Tensor], device: torch.device) -> None:
+    """A buffer that began as None, or has grown, takes its saved shape. A checkpoint leaves frozen networks out."""
+    for name, value in state.items():
+        path, _, key = name.rpartition(".")
+        own = getattr(prior.get_submodule(path), key, value)
+        if own is None or own.shape != value.shape:
+            setattr(prior.get_submodule(path), key, torch.empty_like(value, device=device))
+    prior.load_state_dict(state, strict=False)
 
 
 @contextmanager

@@ -335,12 +335,13 @@ class Remembering(priors.Prior):
 
     def __init__(self):
         super().__init__(kl_weight=0.5)
-        self.register_buffer("means", torch.zeros(16, 3))
+        self.register_buffer("means", None)
 
     def distribution(self, points):
-        self.means.lerp_(points.features[:, :3].detach(), 0.3)
+        h = points.features[:, :3].detach()
+        self.means = h.clone() if self.means is None else self.means.lerp(h, 0.3)
         self.kl_weight *= 0.9
-        return dist.Normal(self.means.clone(), 1.0).to_event(1)
+        return dist.Normal(self.means, 1.0).to_event(1)
 
 
 def test_a_prior_that_gathers_state_resumes_and_a_frozen_network_is_not_written(tmp_path):

@@ -1,6 +1,7 @@
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ... import guides
 from ...models import BNN
@@ -53,3 +54,24 @@ class Recipe:
     def __post_init__(self) -> None:
         if not 0 <= self.switch < 1:
             raise ValueError(f"switch must be at least 0 and below 1, got {self.switch}.")
+
+    def schedule(self, epochs: int, steps_per_epoch: int) -> tuple[int, range]:
+        """The number of steps in phase I, and the steps after which a snapshot is taken.
+
+        Phase I is whole epochs, unless the run is very short. Two snapshots take two steps.
+        """
+        planned, unit = epochs * steps_per_epoch, steps_per_epoch if epochs >= 5 else 1
+        switch = max(min(unit * round(self.switch * planned / unit), planned - unit), 2 if self.snapshots else 0)
+        spacing = max(min(planned // 50, switch - 1), 1)
+        return switch, range(switch, 0, -spacing)[: self.snapshots]
+
+    def describe(self, bnn: BNN) -> dict[str, Any]:
+        """What it resolved to in training `bnn`, as a saved file gives it back: with lists for tuples."""
+        return {
+            "method": self.name,
+            "switch": self.switch,
+            "snapshots": self.snapshots,
+            "posterior": type(bnn.posterior).__name__,
+            "discriminant": self.discriminant,
+            "priors": json.loads(json.dumps([prior.describe() for prior in bnn.priors])),
+        }
