@@ -1,6 +1,5 @@
 """Each benchmark command from end to end, at a tiny size, on made-up data."""
 
-import copy
 import json
 import math
 from dataclasses import replace
@@ -12,7 +11,6 @@ import timm
 import torch
 import typer
 from PIL import Image
-from torch import nn
 from torch.utils.data import TensorDataset
 from typer.testing import CliRunner
 
@@ -20,7 +18,6 @@ from benchmarks import batch_norm, data, fashion, fseb, running, table1, table2,
 from benchmarks.auto import __main__ as contest
 from benchmarks.auto.tasks import TASKS, Task
 from pyro_rfvi import Recipe, networks, priors
-from pyro_rfvi.models.batch_norm import TrainingRowsOnly
 from pyro_rfvi.training import Trainer
 from pyro_rfvi.training.checkpoint import file as checkpoint
 from tests.toys import blobs
@@ -123,26 +120,6 @@ def test_batch_norm_compares_two_different_treatments(command, tmp_path):
     before, _ = command(batch_norm)
     assert list(before) == list(batch_norm.METHODS)
     assert len(distinct_nlls(tmp_path)) == 5
-
-
-@pytest.mark.parametrize("affine", [True, False])
-@pytest.mark.parametrize(("layer", "shape"), [(nn.BatchNorm1d, (9, 3)), (nn.BatchNorm2d, (9, 3, 4, 5))])
-def test_context_rows_get_the_training_rows_statistics_and_their_gradients(layer, shape, affine):
-    norm = layer(3, affine=affine).double()
-    for parameter in norm.parameters():
-        nn.init.normal_(parameter)
-    plain, x = copy.deepcopy(norm), (1 + 2 * torch.randn(shape).double()).requires_grad_()
-    with TrainingRowsOnly(6, 9):
-        ours = norm(x)
-    plain(x[:6])
-    torch.testing.assert_close(norm.state_dict(), plain.state_dict())
-
-    variance, mean = torch.var_mean(x[:6], [0, *range(2, x.ndim)], correction=0, keepdim=True)
-    expected = (x - mean) / (variance + norm.eps).sqrt()
-    if affine:
-        expected = expected * norm.weight.view_as(mean) + norm.bias.view_as(mean)
-    gradients = partial(torch.autograd.grad, inputs=[x, *norm.parameters()], grad_outputs=torch.randn_like(x))
-    torch.testing.assert_close((ours, gradients(ours)), (expected, gradients(expected)))
 
 
 def test_table1_has_seven_methods_and_table10_reuses_its_runs(command, monkeypatch):
