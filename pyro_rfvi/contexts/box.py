@@ -1,7 +1,7 @@
 import math
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..data import inputs
@@ -22,8 +22,8 @@ class Box(InputContext):
 
     def __init__(
         self,
-        low: Any = None,
-        high: Any = None,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
         *,
         margin: float = 0.5,
         size: int = 32,
@@ -32,10 +32,9 @@ class Box(InputContext):
         super().__init__(size, with_batch)
         if (low is None) != (high is None):
             raise ValueError("Box needs both corners, low and high, or neither.")
-        if low is not None:
-            low, high = inputs.as_tensor(low).clone(), inputs.as_tensor(high).clone()
-            if not ((low <= high) & low.isfinite() & high.isfinite()).all():
-                raise ValueError(f"Box needs finite corners with low <= high, got {low} and {high}.")
+        low, high = (None if corner is None else inputs.as_tensor(corner).clone() for corner in (low, high))
+        if low is not None and high is not None and not ((low <= high) & low.isfinite() & high.isfinite()).all():
+            raise ValueError(f"Box needs finite corners with low <= high, got {low} and {high}.")
         if not 0 <= margin < math.inf:
             raise ValueError(f"margin must be a number from 0 up, got {margin}.")
         self.margin = margin

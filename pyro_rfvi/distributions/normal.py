@@ -1,7 +1,7 @@
 """Pyro distributions that are particular to function-space inference, with their KL divergences."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import pyro.distributions as dist
 import torch
@@ -37,11 +37,11 @@ class CorrelatedNormal(dist.TorchDistribution):
     support = constraints.independent(constraints.real, 2)
     has_rsample = True
 
-    def __init__(self, loc: Tensor, scale: Tensor, mixing: Tensor, batch_shape: Any = ()) -> None:
+    def __init__(self, loc: Tensor, scale: Tensor, mixing: Tensor, batch_shape: Sequence[int] = ()) -> None:
         self.loc, self.scale, self.mixing = loc, scale, mixing
         super().__init__(torch.Size(batch_shape), loc.shape, validate_args=False)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "CorrelatedNormal":
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "CorrelatedNormal":
         return CorrelatedNormal(self.loc, self.scale, self.mixing, batch_shape)
 
     @property
@@ -52,8 +52,8 @@ class CorrelatedNormal(dist.TorchDistribution):
     def variance(self) -> Tensor:
         return (self.scale.square() @ self.mixing.square().T).expand(self.shape())
 
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self.loc.new_empty(self._extended_shape(sample_shape)).normal_()
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = self.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
         return self.loc + (self.scale * noise) @ self.mixing.T
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from ..models.pyro_network import PyroNetwork
 from ..runtime.parts import declares
 from ..runtime.private import BatchNorm, has_hooks
 
+_Result = tuple[Tensor, list[Tensor | None]]  # the loss and its gradients
+
 _SETTINGS = frozenset((bool, int, float, str, tuple, torch.dtype, Tensor, *np.sctypeDict.values()))
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default)
 _UNUSED_IN_STEPS = ("calibration", "channel_stats")
@@ -66,17 +68,19 @@ class RecordedELBO(TraceMeanField_ELBO):
         warn_if_nan(value, "loss")
         return value
 
-    def _record(self, key: Hashable, model: Callable[..., Any], guide: Callable[..., Any], x: Inputs, y: Tensor) -> Any:
+    def _record(
+        self, key: Hashable, model: Callable[..., Any], guide: Callable[..., Any], x: Inputs, y: Tensor
+    ) -> _Result:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         for prior in self.bnn.priors:
             if not getattr(prior.context, "recordable", False):
                 raise ValueError(f"{type(prior.context).__name__} cannot be recorded: use TraceMeanField_ELBO.")
         parameters: list[Tensor] = [parameter for parameter in self.bnn.parameters() if parameter.requires_grad]
-        results: list[Any] = []
+        results: list[_Result] = []
         declared: dict[Tensor, str] = {}
 
-        def step(x: Inputs, y: Tensor) -> Any:
+        def step(x: Inputs, y: Tensor) -> _Result:
             model_trace, guide_trace = self._get_trace(model, guide, (x, y), {})
             for trace in (model_trace, guide_trace):
                 declared.update((trace.nodes[name]["value"].unconstrained(), name) for name in trace.param_nodes)

@@ -35,15 +35,10 @@ def register_parameters(owner: nn.Module, names: Mapping[Tensor, str]) -> None:
             if store._params.get(name) is not parameter:
                 check_unused(name)
                 store.set_state({"params": {name: parameter}, "constraints": {name: constraints.real}})
-                _remember(owner, parameter)
+                if owner not in _stored:
+                    weakref.finalize(owner, _release, _stored.setdefault(owner, set()))
+                _stored[owner].add(parameter)
             _announce(name, parameter, constraint=constraints.real, name=name)
-
-
-def _remember(owner: nn.Module, parameter: Tensor) -> None:
-    if owner not in _stored:
-        _stored[owner] = set()
-        weakref.finalize(owner, _release, _stored[owner])
-    _stored[owner].add(parameter)
 
 
 def _release(parameters: set[Tensor]) -> None:

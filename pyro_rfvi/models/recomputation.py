@@ -40,7 +40,7 @@ def recomputable(
 class _Swap(NamedTuple):
     table: dict[str, Any]  # a layer's parameters
     name: str
-    own: Any
+    own: Tensor | None
     stand_in: Tensor
 
 
@@ -108,10 +108,10 @@ def _swapped(swaps: list[_Swap]) -> Iterator[None]:
 def _around(layers: list[BatchNorm], mode: Any) -> Iterator[None]:
     """Enter the mode whenever one of the layers runs. Autograd would drop one that a gradient's hook had entered."""
 
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         mode.__enter__()
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         mode.__exit__(None, None, None)
 
     with ExitStack() as hooks:

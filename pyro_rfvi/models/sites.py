@@ -1,7 +1,7 @@
 """The parts from which the models and guides make their sites, and by which they share one backbone pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import pyro
 import pyro.distributions as dist
@@ -9,6 +9,7 @@ import torch
 from pyro import poutine
 from pyro.poutine.indep_messenger import IndepMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.distributions import register_kl
 
@@ -80,8 +81,8 @@ class Receiver(Messenger):
             raise RuntimeError(WRONG_GUIDE)
         return self._step
 
-    def _pyro_post_sample(self, msg: Any) -> None:
-        self._step = msg["infer"].get("step", self._step)
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self._step = msg["infer"].get("step", self._step)  # type: ignore[assignment, union-attr]
 
 
 def sample_posterior(prefix: str, q: dist.TorchDistribution) -> None:
@@ -105,17 +106,17 @@ class Origin(Messenger):
         """Whether Ψ is from `sample_posterior`. The prior's draws do not ask, and so stay free of the mark."""
         return self.is_supplied and _is_fitted(self.prefix, False)
 
-    def _pyro_post_sample(self, msg: Any) -> None:
-        self.is_supplied = msg["is_observed"] or "is_posterior" in msg["infer"]
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self.is_supplied = msg["is_observed"] or "is_posterior" in (msg["infer"] or ())
 
 
 def _is_fitted(prefix: str, default: bool) -> bool:
     return bool(pyro.sample(prefix + "psi_is_fitted", dist.Delta(torch.tensor(float(default), device="cpu"))).all())
 
 
-def plate(name: str, size: int, device: Any) -> IndepMessenger:
+def plate(name: str, size: int, device: torch.device) -> IndepMessenger:
     """`pyro.plate` at dim -1, without the subsampling and broadcasting that take a tenth of a small network's step."""
-    return IndepMessenger(name, size, dim=-1, device=device)
+    return IndepMessenger(name, size, dim=-1, device=device)  # type: ignore[arg-type]
 
 
 def per_plate(matrix: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import pyro
 import pyro.distributions as dist
 import torch
+from numpy.typing import ArrayLike
 from pyro import poutine
 from pyro.contrib import gp
 from pyro.params.param_store import ParamStoreDict
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..contexts import Box, Context, Points
 from ..contexts.base import random_rows
-from ..data.inputs import as_tensor
+from ..data.inputs import Inputs, as_tensor
 from ..data.limits import check_positive
 from ..distributions import joint_normal
 from ..runtime.precision import in_float64, moved_to
@@ -50,8 +51,8 @@ class GPPrior(Prior):
     @classmethod
     def fit(
         cls,
-        x: Any,
-        f: Any,
+        x: ArrayLike | Inputs,
+        f: ArrayLike,
         kernel: gp.kernels.Kernel | None = None,
         *,
         max_rows: int = 500,

@@ -52,17 +52,17 @@ def elbo(bnn, particles=1):
 def assert_same_gradients(model, loss, reentrant, through_grad=False):
     results = []
     for setting in (None, reentrant):
-        twin = copy.deepcopy(model)
-        for part in twin.modules():
+        variant = copy.deepcopy(model)
+        for part in variant.modules():
             part.reentrant = setting
-        weights = list(twin.parameters())
+        weights = list(variant.parameters())
         torch.manual_seed(0)
         if through_grad:
-            results.append(torch.autograd.grad(loss(twin), weights))
+            results.append(torch.autograd.grad(loss(variant), weights))
         else:
-            loss(twin).backward()
+            loss(variant).backward()
             results.append([weight.grad for weight in weights])
-        assert_untouched(twin, weights)
+        assert_untouched(variant, weights)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

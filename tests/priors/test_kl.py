@@ -221,18 +221,18 @@ def test_a_kernel_with_a_hyperprior_is_frozen_too():
     close(prior.distribution(points).scale_tril, prior.distribution(points).scale_tril)
 
 
-def log_evidence(kernel, x, y):
+def log_marginal_likelihood(kernel, x, y):
     """At the best of some noise levels."""
     covariance = copy.deepcopy(kernel).double().forward(x.double()).detach()
     return max(-dense_kl(y.double(), None, 0, covariance + s**2 * eye(len(x))) for s in (0.05, 0.1, 0.2, 0.5, 1))
 
 
-def test_fitting_a_gp_raises_the_evidence_and_disturbs_nothing():
+def test_fitting_a_gp_raises_the_marginal_likelihood_and_disturbs_nothing():
     (x, y), kernel = curve(48), gp.kernels.RBF(4, lengthscale=torch.ones(4))
     mine = pyro.param("kernel.variance", torch.tensor(7.0)), pyro.param("variance", torch.tensor(8.0))
     fitted = priors.GPPrior.fit(x, y, kernel, steps=40, kl_weight=0.5)
     assert fitted.kl_weight == 0.5
-    assert log_evidence(fitted.kernel, x, y) > log_evidence(kernel, x, y) + 20
+    assert log_marginal_likelihood(fitted.kernel, x, y) > log_marginal_likelihood(kernel, x, y) + 20
     default = priors.GPPrior.fit(x.numpy(), torch.stack([y, -y], 1), steps=40, max_rows=40).kernel
     for lengths in (fitted.kernel.lengthscale, default.lengthscale):
         assert lengths[1:3].min() > 2 * lengths[0]  # the targets ignore the middle inputs
