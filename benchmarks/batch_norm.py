@@ -8,6 +8,7 @@ from unittest import mock
 import typer
 
 from pyro_rfvi import BNN, Recipe, contexts, priors
+from pyro_rfvi.models import training_pass
 
 from . import fashion, running
 from .running import Budget, Experiment
@@ -26,7 +27,7 @@ def with_context(experiment: Experiment, seed: int, joint: bool, late: bool) -> 
             return experiment.phase_two(seed, name, lambda run: [prior])
         return experiment.from_start(seed, Recipe(name, lambda run: [prior]))
 
-    with mock.patch("pyro_rfvi.models.bnn.TrainingRowsOnly", lambda *_: nullcontext()) if joint else nullcontext():
+    with mock.patch.object(training_pass, "TrainingRowsOnly", lambda *_: nullcontext()) if joint else nullcontext():
         return running.best_on_validation(train, experiment.setup.kl_weights)
 
 
