@@ -38,7 +38,7 @@ class Contest:
         self.run = prepare(self.network, task.train, **self.options).resume(folder / "phase-one")
         self.validation = self.run.splits.check_held_out()
         self.sets = {"validation": self.validation.data, "test": task.test, **task.ood}
-        self.y = self.run.whole.batches(task.test).targets()
+        self.y = self.run.bnn.batches(task.test).targets()
 
     @torch.no_grad()
     def rows(self) -> dict[str, Row]:
@@ -69,7 +69,7 @@ class Contest:
         return row | ({"flagged": p.is_novel(0.05).float().mean().item()} if len(self.validation) >= 19 else {})
 
     def _rivals(self, plain: Trainer, predictions: Mapping[str, Any]) -> dict[str, Row]:
-        train, y = plain.bnn.read(plain.data.train.data)
+        train, y = plain.stepped.read(plain.step_data.train.data)
         h = {"train": train.features, **{name: p.features for name, p in predictions.items()}}
         head, held_out = Head(plain.bnn.posterior.loc.detach()), self.validation.targets
         known = torch.cat([h["train"], h["validation"]])

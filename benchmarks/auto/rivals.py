@@ -84,7 +84,7 @@ def vbll(run: Trainer, sets: Mapping[str, Any], h: Sets, validation_y: Tensor) -
 
     Its KL has the weight 1/N. On a frozen backbone's features h, where data are few, validation may lower that.
     """
-    tries, untrained = [], run.bnn
+    tries, untrained = [], run.stepped
     for weight in (1, 0.1, 0.01, 0.001) if run.frozen else (1,):
         with seeded(run.seed, torch.device("cpu")):
             layer = _trained_vbll(run, untrained.train(), weight)
@@ -105,7 +105,7 @@ def _trained_vbll(run: Trainer, bnn: BNN, weight: float) -> Any:
     optimizer = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, WarmCosine(run.num_steps))
     for _ in range(settings.epochs):
-        for x, y in run.data.train.shuffled(settings.batch_size):
+        for x, y in run.step_data.train.shuffled(settings.batch_size):
             with torch.autocast("cpu", torch.bfloat16, enabled=bnn.autocast is not None):
                 features = bnn.backbone(x if run.augment is None else run.augment(x))
             optimizer.zero_grad()

@@ -55,9 +55,7 @@ class Trial:
     @cached_property
     def splits(self) -> list[Pair]:
         splits = self.plain_run.splits
-        parts = (
-            zip(*self.plain_run.whole.batches(rows.data), strict=True) for rows in (splits.train, splits.validation)
-        )
+        parts = (zip(*self.plain_run.bnn.batches(rows.data), strict=True) for rows in (splits.train, splits.validation))
         return [(torch.cat(x), torch.cat(y)) for x, y in parts]
 
     def scores(self, outputs: Tensor) -> Scores:
@@ -95,7 +93,7 @@ def plain(trial: Trial) -> Scores:
     with seeded(trial.seed, torch.device("cpu")):
         for _ in range(settings.epochs):
             for rows in torch.randperm(len(x)).tensor_split(batches):
-                with torch.autocast("cpu", enabled=trial.plain_run.whole.autocast is not None):
+                with torch.autocast("cpu", enabled=trial.plain_run.bnn.autocast is not None):
                     f = network.train()(x[rows] if trial.task.augment is None else trial.task.augment(x[rows]))
                 adam.zero_grad()
                 loss(f.float(), y[rows]).backward()

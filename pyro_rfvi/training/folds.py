@@ -24,7 +24,7 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
 
     If the run's rows are ordered, that is the last fold for every member.
     """
-    data, bnn = run.splits.train, run.whole
+    data, bnn = run.splits.train, run.bnn
     count = max(MIN_FOLDS, members, len(data) * members // MAX_VALIDATION)
     if len(data) < 2 * count:
         raise ValueError(f"{count} folds need at least {2 * count} rows, got {len(data)}: use fewer members.")

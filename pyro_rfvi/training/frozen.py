@@ -30,30 +30,26 @@ def hold_frozen_statistics(network: nn.Module) -> None:
             layer.eval()
 
 
-def last_layer_of(bnn: BNN) -> BNN:
-    """A model whose inputs are `bnn`'s features, and which shares everything else with it."""
+def cache_features(bnn: BNN, splits: Splits) -> tuple[BNN, Splits]:
+    """A model that shares all but the backbone with `bnn`, and the splits with that backbone's features as inputs."""
     # The real likelihood joins afterwards, since the constructor would move it to the default device.
     with seeded(0, torch.device("cpu")):
         last = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
     last.likelihood, last.posterior, last.calibration = bnn.likelihood, bnn.posterior, bnn.calibration
     last.bayesian, last.has_outside_likelihood = bnn.bayesian, bnn.has_outside_likelihood
-    return last
+    train, sample_stats = _read(bnn, splits.train, splits.sample_rows)
+    validation, stats = None, None
+    if splits.validation is not None:
+        validation, stats = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
+    return last, _CachedSplits(train, validation, splits.sample_rows, stats, sample_stats, objection=splits.objection)
 
 
 @dataclass(frozen=True)
-class CachedSplits(Splits):
+class _CachedSplits(Splits):
     """Splits whose inputs are a frozen backbone's features. They keep the channel statistics that calibration reads."""
 
     validation_stats: Tensor | None
     sample_stats: Tensor | None
-
-    @classmethod
-    def through(cls, bnn: BNN, splits: Splits) -> "CachedSplits":
-        train, sample_stats = _read(bnn, splits.train, splits.sample_rows)
-        validation, stats = None, None
-        if splits.validation is not None:
-            validation, stats = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
-        return cls(train, validation, splits.sample_rows, stats, sample_stats, objection=splits.objection)
 
     def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
         (raw, y), (sample, sample_y) = model.read(held_out.data), model.read(self.sample.data)

@@ -44,6 +44,9 @@ Callback = Callable[[BNN, dict[str, float]], object]
 class Trainer:
     """One run, which can be paused after any epoch and branched. `prepare` builds it from `fit`'s arguments.
 
+    `bnn` is the model, `splits` its data as given, and `data` those ready for its device. The steps run on
+    `stepped` and `step_data`: the same two or, if `is_cached`, the last layer alone and a frozen backbone's features.
+
     Example::
 
         run = prepare(network, train, method="rfvi", epochs=20).run(until=16)
@@ -55,23 +58,18 @@ class Trainer:
         self.recipe, self.settings, self.info = recipe, settings, info
         self.seed, self.augment = info.seed, info.augment
         self.frozen = frozen.is_frozen(bnn, info.freeze_backbone)
-        # `whole` and `splits` are the user's model and data; `bnn` and `data` are what the steps run on.
-        self.whole, self.splits = bnn, splits
-        self.data: Splits
-        self.is_cached = (
-            self.frozen and recipe.on_features and info.augment is None and not isinstance(splits.train, Stream)
-        )
-        if self.is_cached:
-            self.bnn, self.data = frozen.last_layer_of(bnn), frozen.CachedSplits.through(bnn, splits)
-        else:
-            self.bnn, self.data = bnn, splits.to(bnn.posterior.loc)
+        is_repeatable = info.augment is None and not isinstance(splits.train, Stream)
+        self.is_cached = self.frozen and recipe.on_features and is_repeatable
+        self.bnn = self.whole = bnn
+        self.splits, self.data = splits, splits if self.is_cached else splits.to(bnn.posterior.loc)
+        self.stepped, self.step_data = frozen.cache_features(bnn, splits) if self.is_cached else (bnn, self.data)
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
         self.switch_step, self.snapshot_steps = recipe.schedule(settings.epochs, self.steps_per_epoch)
         self.stopping = EarlyStopping(settings.epochs)
         self.max_epochs = settings.epochs * (STRETCH if settings.open_ended and self.keeps_best else 1)
         self.num_steps = self.max_epochs * self.steps_per_epoch
-        self.optim = settings.build_optimizer(self.bnn, self.num_steps)
-        self.trajectory = Trajectory(self.bnn)
+        self.optim = settings.build_optimizer(self.stepped, self.num_steps)
+        self.trajectory = Trajectory(self.stepped)
         self.epoch = self.step = 0
         self.part: PartOfEpoch | None = None
         self.watch, self.is_at_rest = LossWatch(), False
@@ -99,12 +97,12 @@ class Trainer:
         """Go to where the folder's checkpoint is, if it has one, and keep the run there from now on."""
         if folder is None:
             return self
-        if self.step and self.bnn.priors:
+        if self.step and self.stepped.priors:
             raise ValueError(f"Only a run in phase I can resume, and this one is at step {self.step}: prepare another.")
         stops_by = self.max_epochs if self.keeps_best else None
         with self._seeded():
             facts = fingerprint.of_run(
-                self.whole, self.recipe, self.settings, self.splits, self.info, stops_by, self.is_cached
+                self.bnn, self.recipe, self.settings, self.splits, self.info, stops_by, self.is_cached
             )
         self.checkpoint = Checkpoint(self, folder, facts)
         return self
@@ -126,7 +124,7 @@ class Trainer:
                 try:
                     row = self._run_epoch(bar)
                 except (ValueError, RuntimeError) as error:
-                    check_weights(self.bnn, self.step)  # divergence may first show as another error
+                    check_weights(self.stepped, self.step)  # divergence may first show as another error
                     error.add_note(f"Training stopped at step {self.step}, in epoch {self.epoch + 1}.")
                     raise
                 models = self._add_to_history(row)
@@ -144,7 +142,7 @@ class Trainer:
 
         The settings and the learning rate's schedule stay those of this run.
         """
-        if self.bnn.priors:
+        if self.stepped.priors:
             raise ValueError(
                 f"A run can branch only before its priors begin, at step {self.switch_step}; it is at {self.step}."
             )
@@ -157,31 +155,31 @@ class Trainer:
                 f"{recipe.posterior.__name__}: prepare the run with that method, and branch the others from it."
             )
         branch = copy.deepcopy(self)
-        branch.recipe, branch.bnn.weight_noise = recipe, recipe.weight_noise
+        branch.recipe, branch.stepped.weight_noise = recipe, recipe.weight_noise
         branch.switch_step, branch.snapshot_steps = recipe.schedule(self.settings.epochs, self.steps_per_epoch)
         return branch
 
     def finish(self, calibrate: bool = True) -> BNN:
         """The model, in eval mode and calibrated on the validation data. Early stopping's is in its best state."""
         if self.keeps_best and self.stopping.best:
-            self.stopping.restore_best(self.bnn)
+            self.stopping.restore_best(self.stepped)
             self.note_best_epoch(self.stopping.best_epoch)
         self.bnn.calibration.with_discriminant = self.recipe.discriminant
         if calibrate:
             with self._seeded():
-                self.data.calibrate(self.bnn)
-        self.whole.add_to_recipe({**self.recipe.describe(self.whole), **asdict(self.settings), "seed": self.seed})
-        return self.whole.eval()
+                self.step_data.calibrate(self.stepped)
+        self.bnn.add_to_recipe({**self.recipe.describe(self.bnn), **asdict(self.settings), "seed": self.seed})
+        return self.bnn.eval()
 
     def state_dict(self) -> dict[str, Any]:
         """How far the run has come, as dicts and lists of plain values and of tensors, which are not copies."""
-        tensors, kinds = module_state.collect(self.bnn)
+        tensors, kinds = module_state.collect(self.stepped)
         return {
             "model": {"epoch": self.epoch, "step": self.step, "tensors": tensors, "kinds": kinds},
-            "priors": [prior.state_dict() for prior in self.bnn.priors] or None,
+            "priors": [prior.state_dict() for prior in self.stepped.priors] or None,
             "optimizer": self.optim.get_state(),
             "trajectory": self.trajectory.state_dict(),
-            "history": self.whole.history,
+            "history": self.bnn.history,
             "part": self.part and asdict(self.part),
             "watch": asdict(self.watch),
             "stopping": self.stopping.state_dict(),
@@ -193,52 +191,54 @@ class Trainer:
         if model["step"] < self.step:
             raise ValueError(f"This run is at step {self.step}, and cannot go back: prepare another.")
         self.epoch, self.step = model["epoch"], model["step"]
-        module_state.restore(self.bnn, model["tensors"], **model["kinds"], assign=False)
+        module_state.restore(self.stepped, model["tensors"], **model["kinds"], assign=False)
         self.optim.set_state(state["optimizer"])
         self.trajectory.load_state_dict(state["trajectory"])
-        self.whole.history[:] = state["history"]
+        self.bnn.history[:] = state["history"]
         self.part = state["part"] and PartOfEpoch(**state["part"])
         self.watch = LossWatch(**state["watch"])
         self.stopping = replace(self.stopping, **copy.deepcopy(state["stopping"]))
-        if state["priors"] is not None and not self.bnn.priors:
+        if state["priors"] is not None and not self.stepped.priors:
             self._begin_epoch()  # for the modes that `_run_epoch` builds them in
             with self._seeded(), _unchecked():
                 self.begin_priors()
-        for prior, saved in zip(self.bnn.priors, state["priors"] or (), strict=False):
+        for prior, saved in zip(self.stepped.priors, state["priors"] or (), strict=False):
             _load_prior(prior, saved, self.bnn.device)
 
     def begin_priors(self) -> None:
         """The switch to phase II."""
-        self.whole.set_priors(*self.recipe.priors(self) if self.recipe.priors else ())
-        self.bnn.set_priors(*self.whole.priors)
+        self.bnn.set_priors(*self.recipe.priors(self) if self.recipe.priors else ())
+        if self.is_cached and any(prior.needs_inputs for prior in self.bnn.priors):
+            raise ValueError(f"{self.recipe.name}'s priors read the inputs: give the recipe on_features=False.")
+        self.stepped.set_priors(*self.bnn.priors)
 
     def take_snapshot(self) -> None:
-        distributed.copy_from_first(self.bnn.backbone.buffers())
-        self.trajectory.record(self.data.sample.shard)
+        distributed.copy_from_first(self.stepped.backbone.buffers())
+        self.trajectory.record(self.step_data.sample.shard)
 
     def note_best_epoch(self, epoch: int) -> None:
         """Record that the validation data chose the model's state, which calibration must allow for."""
-        self.whole.add_to_recipe({"best_epoch": epoch})
-        self.splits, self.data = replace(self.splits, chose_model=True), replace(self.data, chose_model=True)
+        self.bnn.add_to_recipe({"best_epoch": epoch})
+        self.splits, self.step_data = replace(self.splits, chose_model=True), replace(self.step_data, chose_model=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_stepper": None, "checkpoint": None}
 
     def _begin_epoch(self) -> None:
         """Set the modes, and take in what a callback has changed."""
-        if self.is_cached and (not frozen.is_frozen(self.whole, True) or self.whole.priors != self.bnn.priors):
+        if self.is_cached and (not frozen.is_frozen(self.bnn, True) or self.bnn.priors != self.stepped.priors):
             raise ValueError(
                 "This run is on a frozen backbone's cached features, so its backbone and priors cannot change: "
                 "leave part of the backbone trainable, or pass the priors in a Recipe."
             )
-        if self._stepper is not None and self._stepper.skips_code(self.bnn):
+        if self._stepper is not None and self._stepper.skips_code(self.stepped):
             self._stepper = None
         if self.keeps_best:
-            self.stopping.watch(self.bnn)
-        self.bnn.train()
-        frozen.hold_frozen_statistics(self.bnn.backbone)
+            self.stopping.watch(self.stepped)
+        self.stepped.train()
+        frozen.hold_frozen_statistics(self.stepped.backbone)
         if self.frozen:
-            self.bnn.backbone.eval()
+            self.stepped.backbone.eval()
 
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
@@ -249,14 +249,14 @@ class Trainer:
         part = self.part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
         with self._seeded(self.epoch):
-            batches = self.data.train.shuffled_parts(self.settings.batch_size)
+            batches = self.step_data.train.shuffled_parts(self.settings.batch_size)
         with self._seeded(self.epoch, distributed.rank()), _unchecked():
             for _ in islice(batches, part.steps):  # read again, since a DataLoader has random numbers of its own
                 pass
             part.restore_random(self.bnn.device)
             for (x, y), share in batches:
                 self.is_at_rest = False
-                if self.step >= self.switch_step and self.recipe.priors is not None and not self.bnn.priors:
+                if self.step >= self.switch_step and self.recipe.priors is not None and not self.stepped.priors:
                     with self.checkpoint.switching() if self.checkpoint else nullcontext(), self._seeded():
                         self.begin_priors()
                 part.loss += self._take_step(x, y, share)
@@ -269,37 +269,39 @@ class Trainer:
 
     def _take_step(self, x: Inputs, y: Tensor, share: float) -> float:
         if self.augment is not None:
-            x = self.augment(self.bnn.as_inputs(x))
-        if self._stepper is None or self._stepper.priors != self.bnn.priors:
+            x = self.augment(self.stepped.as_inputs(x))
+        if self._stepper is None or self._stepper.priors != self.stepped.priors:
             self._stepper = None  # the old DDP wrapper must let go of the parameters first
-            self._stepper = Stepper(self.bnn, self.optim, self.settings.accumulate, self.num_steps)
+            self._stepper = Stepper(self.stepped, self.optim, self.settings.accumulate, self.num_steps)
         loss = self._stepper(x, y, share)
         self.step += 1
         if self.keeps_best:
             self.stopping.follow(self.step)
-        self.watch.see(loss, self.step, len(self.bnn.priors))
+        self.watch.see(loss, self.step, len(self.stepped.priors))
         return loss
 
     def _end_epoch(self, part: PartOfEpoch) -> dict[str, float]:
         self.is_at_rest = False
         loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
-        distributed.copy_from_first(self.bnn.backbone.buffers())
-        row = {"epoch": self.epoch + 1, "phase": 2 if self.bnn.priors else 1, "lr": part.lr, "loss": loss}
+        distributed.copy_from_first(self.stepped.backbone.buffers())
+        row = {"epoch": self.epoch + 1, "phase": 2 if self.stepped.priors else 1, "lr": part.lr, "loss": loss}
         if selection := self._selection():
             row |= selection.offer_with_average(self.epoch + 1)
-        elif self.data.validation is not None:
-            row["validation_nll"] = self._nll(self.data.validation)
+        elif self.step_data.validation is not None:
+            row["validation_nll"] = self._nll(self.step_data.validation)
         self.epoch, self.part = self.epoch + 1, None
         if self.is_over:
             self.watch.check_ending(self.step)
-            check_weights(self.bnn, self.step)
+            check_weights(self.stepped, self.step)
         return row
 
     def _selection(self) -> Selection | None:
-        held_out = self.data.validation
+        held_out = self.step_data.validation
         if held_out is None or not self.keeps_best:
             return None
-        return Selection(self.bnn, self.stopping, partial(self._outputs, held_out), len(held_out), self.info.calibrate)
+        return Selection(
+            self.stepped, self.stopping, partial(self._outputs, held_out), len(held_out), self.info.calibrate
+        )
 
     def _offer_untrained(self, selection: Selection) -> None:
         """Epoch 0's states: a network that fits already, or else linear probes of cached features.
@@ -309,12 +311,12 @@ class Trainer:
         if self.info.head_fits:
             selection.offer(0)
         elif self.is_cached and not self.info.member:
-            selection.offer_path(probes(self.bnn, self.data.train))
+            selection.offer_path(probes(self.stepped, self.step_data.train))
 
     def _add_to_history(self, row: dict[str, float]) -> list[BNN]:
         """Give an epoch's row to the user's models, and return those."""
-        self.whole.history.append(row)
-        return [self.whole]
+        self.bnn.history.append(row)
+        return [self.bnn]
 
     def _rest(self) -> None:
         """Let the checkpoint write. Within an epoch, several processes differ in random numbers and statistics."""
@@ -326,14 +328,14 @@ class Trainer:
         self.checkpoint.rest(within_epoch=self.part is not None, is_sound=self.watch.sound_step == self.step)
 
     def _nll(self, examples: Examples) -> float:
-        batches = self.bnn.batches(examples.shard)
-        total = sum(self.bnn.predict(x).log_prob(y).sum().item() for x, y in batches)
+        batches = self.stepped.batches(examples.shard)
+        total = sum(self.stepped.predict(x).log_prob(y).sum().item() for x, y in batches)
         return -sum(batches.gather(total)) / len(examples)
 
     @torch.no_grad()
     def _outputs(self, examples: Examples) -> HeldOutOutputs:
-        batches, head = self.bnn.batches(examples.shard), Head(self.bnn.posterior.loc)
-        f, y = zip(*((head.mean(self.bnn.features(x)), y) for x, y in batches), strict=True)
+        batches, head = self.stepped.batches(examples.shard), Head(self.bnn.posterior.loc)
+        f, y = zip(*((head.mean(self.stepped.features(x)), y) for x, y in batches), strict=True)
         return HeldOutOutputs(
             self.bnn.likelihood, torch.cat(f), torch.cat(y), examples.own_part.weights, batches.gather
         )

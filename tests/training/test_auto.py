@@ -8,7 +8,7 @@ import torch
 import pyro_rfvi as rfvi
 from pyro_rfvi import contexts, likelihoods, networks, priors
 from pyro_rfvi.training import prepare
-from pyro_rfvi.training.recipes import auto
+from pyro_rfvi.training.recipes import RECIPES, auto
 from pyro_rfvi.training.recipes.screening import destructive
 from tests.toys import blobs, curve, phase_one, small_bnn
 
@@ -103,6 +103,20 @@ def test_other_tasks_get_the_trajectory_prior_alone(case):
     if case == "labels":
         y, options = torch.stack([y, 1 - y], dim=1), {"likelihood": likelihoods.Bernoulli(2)}
     assert kinds(rfvi.fit(network, (x, y), epochs=3, progress=False, **options)) == [priors.TrajectoryPrior]
+
+
+def test_on_cached_features_a_recipe_sees_the_whole_model_and_its_inputs():
+    def build(run):
+        x, _ = run.data.train.first_batch()
+        seen.append((run.bnn, x.shape[1:], run.bnn.features(x).shape[1]))
+        return [priors.WeightPrior()]
+
+    seen, recipe = [], rfvi.Recipe("mine", build, on_features=True)
+    arguments, options = (networks.mlp(4, 3, (8,)), blobs()), {"freeze_backbone": True, "epochs": 1}
+    run = prepare(*arguments, method=recipe, **options)
+    assert run.is_cached and seen == [(run.run().finish(), (4,), 8)]
+    with pytest.raises(ValueError, match="give the recipe on_features=False"):
+        prepare(*arguments, method=replace(RECIPES["tfvi-linearized"], on_features=True), **options).run()
 
 
 def test_the_named_methods_take_no_discriminant():

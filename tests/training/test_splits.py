@@ -202,9 +202,9 @@ def test_rows_of_weight_zero_have_no_effect(uniform):
 def test_weights_set_the_units_and_the_balance():
     (x, y), weights = blobs(600, classes=2), torch.tensor([1.0, 3.0]).repeat(300)
     options = {"sample_weight": weights, "validation": 0, "device": "cpu"}
-    likelihood = prepare(networks.mlp(4, 1), (x, 10.0 * y + 5), **options).whole.likelihood
+    likelihood = prepare(networks.mlp(4, 1), (x, 10.0 * y + 5), **options).bnn.likelihood
     assert (likelihood.shift.item(), likelihood.unit.item()) == pytest.approx((12.5, 18.75**0.5), abs=0.05)
-    likelihood = prepare(networks.mlp(4, 2), (x, y), class_weight="balanced", **options).whole.likelihood
+    likelihood = prepare(networks.mlp(4, 2), (x, y), class_weight="balanced", **options).bnn.likelihood
     assert likelihood.class_weight.tolist() == pytest.approx([2, 2 / 3])
 
 

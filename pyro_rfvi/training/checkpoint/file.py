@@ -29,7 +29,7 @@ SECONDS_WITHIN_EPOCH = 60.0
 class Resumable(Protocol):
     """What a checkpoint needs of a `Trainer`."""
 
-    bnn: BNN
+    stepped: BNN  # the model that its steps train
     epoch: int
     step: int
     is_at_rest: bool  # whether no step or validation is under way, so that its state can be written
@@ -49,7 +49,7 @@ class Checkpoint:
     def __init__(self, run: Resumable, folder: PathLike, fingerprint: dict[str, Any]) -> None:
         self.run, self.path, self.fingerprint = run, _path_in(folder), fingerprint
         self.switch: dict[str, Any] | None = None
-        self.priors = run.bnn.priors
+        self.priors = run.stepped.priors
         self._signals = HeldSignals()
         saved = _read(self.path)
         self.written = saved and (saved["model"]["epoch"], saved["model"]["step"])
@@ -101,14 +101,14 @@ class Checkpoint:
         model = self.run.state_dict()["model"]
         model["tensors"] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in model["tensors"].items()}
         yield
-        self.priors = self.run.bnn.priors
+        self.priors = self.run.stepped.priors
         self.switch = {"model": model, "priors": fingerprint.of_priors(self.priors)}
 
     def _write(self) -> None:
         run = self.run
-        if distributed.rank() > 0 or self.written == (run.epoch, run.step) or not has_finite_weights(run.bnn):
+        if distributed.rank() > 0 or self.written == (run.epoch, run.step) or not has_finite_weights(run.stepped):
             return
-        if run.bnn.priors != self.priors:
+        if run.stepped.priors != self.priors:
             warnings.warn(
                 f"A checkpoint cannot hold priors that a callback set, so {self.path} stays as it was before them: "
                 "pass them in a Recipe.",
@@ -132,7 +132,7 @@ class Checkpoint:
         self.switch = saved["switch"]
         if self.switch is not None:
             self.run.load_state_dict(saved | {"model": self.switch["model"], "priors": []})
-            self.priors = self.run.bnn.priors
+            self.priors = self.run.stepped.priors
             self._refuse(["priors"] if fingerprint.of_priors(self.priors) != self.switch["priors"] else [])
         self.run.load_state_dict(saved)
 

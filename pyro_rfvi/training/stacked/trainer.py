@@ -36,7 +36,7 @@ class Together(Trainer):
             stacked, first.recipe, first.settings, first.data, FitInfo(seed=first.seed, calibrate=first.info.calibrate)
         )
         train, validation = zip(*((run.data.train, run.data.validation) for run in runs), strict=True)
-        self.data = replace(
+        self.step_data = replace(
             self.data, train=_SideBySide.of(train), validation=validation[0] and _SideBySide.of(validation)
         )
 
@@ -49,7 +49,7 @@ class Together(Trainer):
             and run.settings.clip_norm is None  # it would bound all the members' gradients together
             and distributed.world_size() == 1
             and run.info.is_new  # members that start alike need their own batches to differ
-            and StackedBNN.accepts(run.whole)
+            and StackedBNN.accepts(run.bnn)
             and isinstance(run.data.train, Tensors)
             and isinstance(run.data.validation, Tensors | None)
             and isinstance(x := run.data.train.first_batch()[0], Tensor)
