@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..data import examples, inputs
 from ..data.batches import Batches, Data, Preprocess, check_columns, class_names, column_names
@@ -56,14 +56,14 @@ class Problem:
 
 
 def prepare(
-    network: nn.Module | str, train: Data, *, calibrate: bool | None = None, member: int = 0, **options: Unpack[Options]
+    network: nn.Module | str, train: Data, *, calibrate: bool | None = None, **options: Unpack[Options]
 ) -> Trainer:
     """Check the data, split them, build the model and choose the settings: all that `fit` does before it trains.
 
     :param calibrate: whether the run is to be calibrated at its end. None expects that too, but only True checks now
         that the held-out data will do.
     """
-    return prepare_run(network, train, options, calibrate, member)
+    return prepare_run(network, train, options, calibrate)
 
 
 def prepare_run(
@@ -129,7 +129,7 @@ def _read_problem(network: nn.Module | str, train: Data, options: Options, seed:
             check_normalized(x, network)
         linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, options["likelihood"]))
     likelihood = choose_likelihood(options["likelihood"], options["class_weight"], data, linear.out_features)
-    recipe = _choose_recipe(options["method"], likelihood, x)
+    recipe = resolve(options["method"], likelihood)
     splits = Splits.of(data, _read_validation(train, preprocessing, options), likelihood, seed, options["ordered"])
     batch_size, chunk_size = _batch_sizes(data, len(splits.train), options)
     spec = InputSpec(_input_shape(data, splits.validation), column_names(train), chunk_size)
@@ -238,15 +238,6 @@ def _read_train(train: Data, preprocessing: Preprocess, options: Options) -> exa
     if not all(torch.equal(data.targets.nan_to_num(), y.nan_to_num()) for y in distributed.gather(data.targets)):
         raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
     return data
-
-
-def _choose_recipe(method: str | Recipe, likelihood: Likelihood, x: Inputs) -> Recipe:
-    recipe = resolve(method, likelihood)
-    if recipe.name == "tfvi-gp" and not (isinstance(x, Tensor) and x.is_floating_point()):
-        raise ValueError(
-            f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(x)}: for tokens use "rfvi".'
-        )
-    return recipe
 
 
 def _batch_sizes(data: examples.Examples, size: int, options: Options) -> tuple[int, int | None]:

@@ -80,10 +80,10 @@ def test_help_shows_every_option_with_fits_type_and_default_and_one_description(
         name: (annotation, DEFAULTS[name]) for name, annotation in Options.__annotations__.items()
     }
     assert all(shown[name] == fits[name] for name in ("progress", "callback", "checkpoint") if name in shown)
-    assert sorted(re.findall(r":param (\w+):", function.__doc__)) == sorted(shown.keys() - {"member"})
+    assert sorted(re.findall(r":param (\w+):", function.__doc__)) == sorted(shown)
 
 
-@pytest.mark.parametrize("function", [rfvi.fit, rfvi.fit_ensemble])
+@pytest.mark.parametrize("function", [rfvi.fit, rfvi.fit_ensemble, prepare])
 @pytest.mark.parametrize("keyword", ["epoch", "member"])
 def test_an_unknown_keyword_is_refused(function, keyword):
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
