@@ -51,7 +51,7 @@ def swag(
     snapshot_steps = {run.step + steps * index // count for index in range(1, count + 1)}
 
     run = run.branch(Recipe("swag", on_features=True))
-    bnn, optimizer = run.whole, run.optim.optimizer
+    bnn, optimizer = run.bnn, run.optim.optimizer
     with seeded(run.seed, bnn.device):
         model = SWAGNetwork(bnn.backbone, bnn.num_features, bnn.likelihood, rank=rank, draws=draws)
     model.posterior.loc = bnn.posterior.loc
@@ -114,7 +114,7 @@ def weight_space_vi(
 
     recipe = Recipe("wvi-all-layers", weight_decay=False)
     run = prepare_run(network, train, _with_method(options, recipe), calibrate, convert=convert)
-    model = cast(AllLayersBNN, run.whole)
+    model = cast(AllLayersBNN, run.bnn)
     _move_at_the_weights_rate(run, model.all_layers.raw_scale)
     draws, model.num_draws = model.num_draws, 3  # or each epoch's validation would cost more than its training
     run.run(progress=progress).finish(calibrate=False)

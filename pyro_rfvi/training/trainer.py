@@ -60,7 +60,7 @@ class Trainer:
         self.frozen = frozen.is_frozen(bnn, info.freeze_backbone)
         is_repeatable = info.augment is None and not isinstance(splits.train, Stream)
         self.is_cached = self.frozen and recipe.on_features and is_repeatable
-        self.bnn = self.whole = bnn
+        self.bnn = bnn
         self.splits, self.data = splits, splits if self.is_cached else splits.to(bnn.posterior.loc)
         self.stepped, self.step_data = frozen.cache_features(bnn, splits) if self.is_cached else (bnn, self.data)
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)

@@ -55,7 +55,7 @@ def test_every_way_to_predict_includes_the_discriminant(tmp_path):
 
 def test_a_frozen_backbones_cached_statistics_calibrate_as_fresh_ones_do():
     run = rfvi.training.prepare(networks.small_cnn(3, image_size=8), grains(1500), freeze_backbone=True, epochs=1)
-    assert run.bnn is not run.whole and len(run.splits.sample) < len(run.splits.train)
+    assert run.is_cached and len(run.splits.sample) < len(run.splits.train)
     bnn, x = run.run().finish(), grains(20, 3)[0]
     cached = bnn.predict(x)
     run.splits.calibrate(bnn)

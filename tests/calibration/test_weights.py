@@ -88,7 +88,7 @@ def test_weights_count_on_cached_features(frozen):
     x, y = torch.randn(1000, 3), torch.arange(1000) % 2
     network = networks.mlp(3, 2, hidden=(4,)) if frozen else torch.nn.Linear(3, 2)
     run = prepare(network, (x, y), sample_weight=1 + 3 * y, freeze_backbone=frozen, method="map", epochs=10, lr=0.05)
-    assert run.bnn is not run.whole
+    assert run.is_cached
     assert run.run().finish(calibrate=False).predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)
     bnn = run.finish()
     assert bnn.predict(x).probs[:, 1].mean() == pytest.approx(0.8, abs=0.04)

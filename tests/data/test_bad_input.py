@@ -56,7 +56,7 @@ def refuses(message, network, data, entry=rfvi.fit, **options):
 
 def first_layer(network, x, y=Y, **options):
     """The `Standardize` that `fit` would add, if any."""
-    backbone = prepare(network, (x, y), seed=0, device="cpu", **options).whole.backbone
+    backbone = prepare(network, (x, y), seed=0, device="cpu", **options).bnn.backbone
     return next((layer for layer in backbone.modules() if isinstance(layer, Standardize)), None)
 
 

@@ -265,7 +265,7 @@ def test_frozen_layers_keep_their_statistics_and_thaw_at_the_backbones_rate():
     network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
     network[:2].requires_grad_(False)
     run = prepare(network.eval(), blobs(), epochs=6, lr=1e-3, seed=0, device="cpu").run(until=2)
-    layers = run.whole.backbone.network
+    layers = run.bnn.backbone.network
     assert_same(layers[:2], network[:2])
     assert layers[3].running_mean.any()
     layers.requires_grad_(True)

@@ -13,6 +13,7 @@ import pyro_rfvi as rfvi
 from pyro_rfvi import contexts, likelihoods, networks, priors
 from pyro_rfvi.training import prepare, steps
 from pyro_rfvi.training.folds import on_fold
+from pyro_rfvi.training.prepare import prepare_run
 from pyro_rfvi.training.recipes import auto
 from pyro_rfvi.training.stacked.trainer import Together
 from tests.toys import blobs, curve
@@ -47,7 +48,7 @@ def test_each_member_takes_the_steps_that_it_would_alone(data, outputs, options,
 
     def runs():
         settings = {"epochs": 6, "validation": 0, "seed": 0, "device": "cpu", **options}
-        members = [on_fold(prepare(network, (x, y), member=m, **settings), m, 5, 0) for m in (4, 0, 1)]
+        members = [on_fold(prepare_run(network, (x, y), settings, member=m), m, 5, 0) for m in (4, 0, 1)]
         for run in members:
             run.seed = 0  # the same order
         return members
@@ -120,7 +121,10 @@ def test_a_callbacks_calibration_expires_with_the_next_steps():
 
 def test_folds_are_stratified_and_no_member_trains_on_its_own():
     x, y = blobs(60)
-    runs = [on_fold(prepare(networks.mlp(4, 3), (x, y), validation=0, seed=0, member=m), m, 5, 0) for m in range(5)]
+    runs = [
+        on_fold(prepare_run(networks.mlp(4, 3), (x, y), {"validation": 0, "seed": 0}, member=m), m, 5, 0)
+        for m in range(5)
+    ]
     assert sorted(row for run in runs for row in run.splits.validation.rows.tolist()) == list(range(60))
     for run in runs:
         assert sorted([*run.splits.train.rows.tolist(), *run.splits.validation.rows.tolist()]) == list(range(60))

@@ -35,7 +35,7 @@ def second_member(network, data, **options):
 
 def changes(run, network):
     """Whether a layer was put before the network, and whether its first weights were changed."""
-    backbone = run.whole.backbone
+    backbone = run.bnn.backbone
     is_scaled = any(isinstance(layer, Standardize) for layer in backbone.modules())
     return is_scaled, not torch.equal(next(backbone.parameters()), next(network.parameters()))
 
@@ -78,7 +78,7 @@ def test_a_new_network_that_favours_the_common_class_is_new():
     data = (z * torch.tensor([10, 0.01, 1, 5]) + torch.tensor([40, 0, 0, 20]), (z[:, 0] > 1.5).long())
     for _ in range(20):
         run = second_member(network := networks.mlp(4, 2), data)
-        assert (run.whole.recipe["pretrained"], run.settings.lr, changes(run, network)) == (False, 0.01, (True, True))
+        assert (run.bnn.recipe["pretrained"], run.settings.lr, changes(run, network)) == (False, 0.01, (True, True))
 
 
 def test_a_trained_network_with_a_new_head_is_left_alone():
@@ -88,7 +88,7 @@ def test_a_trained_network_with_a_new_head_is_left_alone():
     for _ in range(20):
         network[2].reset_parameters()
         run = second_member(network, (x, y))
-        assert (run.whole.recipe["pretrained"], run.whole.recipe["head_fits"]) == (True, False)
+        assert (run.bnn.recipe["pretrained"], run.bnn.recipe["head_fits"]) == (True, False)
         assert changes(run, network) == (False, False)
 
 
@@ -117,7 +117,7 @@ def test_normal_weights_and_biases_are_not_taken_for_trained(std):
     network = networks.mlp(4, 3, (64, 64))
     for weight in network.parameters():
         nn.init.normal_(weight, 0, std)
-    assert not prepare(network, blobs(), validation=0.1).whole.recipe["pretrained"]
+    assert not prepare(network, blobs(), validation=0.1).bnn.recipe["pretrained"]
 
 
 def test_a_hugging_face_checkpoint_is_fine_tuned_and_a_bare_config_is_not(tmp_path):
@@ -126,7 +126,7 @@ def test_a_hugging_face_checkpoint_is_fine_tuned_and_a_bare_config_is_not(tmp_pa
     loaded = type(new).from_pretrained(tmp_path)
     for network, rate in [(loaded, 1e-4), (new, 0.01)]:
         run = second_member(network, data)
-        kept = torch.equal(run.whole.backbone.network.bert.pooler.dense.weight, network.bert.pooler.dense.weight)
+        kept = torch.equal(run.bnn.backbone.network.bert.pooler.dense.weight, network.bert.pooler.dense.weight)
         assert (run.settings.lr, kept) == (rate, network is loaded)
 
 
@@ -159,5 +159,5 @@ def test_a_chosen_batch_size_bounds_every_pass():
     network[0].register_forward_hook(lambda module, args, output: sizes.append(len(output)))
     assert fit(network, blobs(300), batch_size=8, accumulate=2, epochs=1).recipe["chunk_size"] == 16
     assert max(sizes) <= 16
-    assert prepare(network, DataLoader(TensorDataset(*blobs()), 5)).whole.recipe["chunk_size"] == 20
-    assert prepare(network, blobs()).whole.recipe["chunk_size"] is None
+    assert prepare(network, DataLoader(TensorDataset(*blobs()), 5)).bnn.recipe["chunk_size"] == 20
+    assert prepare(network, blobs()).bnn.recipe["chunk_size"] is None

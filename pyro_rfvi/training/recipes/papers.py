@@ -26,8 +26,12 @@ def _linearized(run: Run) -> list[Prior]:
 
 
 def _gp(run: Run) -> list[Prior]:
-    x, y = zip(*Batches(run.data.sample.data), strict=True)
-    return [priors.GPPrior.fit(inputs.concatenate(x), run.bnn.likelihood.ideal_outputs(torch.cat(y)))]
+    batches, y = zip(*Batches(run.data.sample.data), strict=True)
+    if not (isinstance(first := batches[0], torch.Tensor) and first.is_floating_point()):
+        raise ValueError(
+            f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(first)}: for tokens use "rfvi".'
+        )
+    return [priors.GPPrior.fit(inputs.concatenate(batches), run.bnn.likelihood.ideal_outputs(torch.cat(y)))]
 
 
 def _empirical_bayes(run: Run) -> list[Prior]:
