@@ -10,8 +10,7 @@ from typing import TypeVar, Unpack, cast
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from .data.batches import Data
-from .data.inputs import Inputs
+from .data import Data, Inputs
 from .data.limits import check_positive
 from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
 from .runtime.modes import seeded

@@ -5,8 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..trajectory import Prototypes
 
 

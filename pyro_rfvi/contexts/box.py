@@ -4,8 +4,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from .base import InputContext
 
 

@@ -3,8 +3,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from .base import InputContext, random_rows
 from .corruptions import IMAGE_CORRUPTIONS, TABLE_CORRUPTIONS, shuffle_columns
 

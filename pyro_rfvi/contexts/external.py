@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ..data import batches as datasets
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Batches, Data, Inputs, forms, inputs
 from .base import InputContext, random_rows
 
 
@@ -20,14 +18,14 @@ class External(InputContext):
     :param mixing: the paper's α.
     """
 
-    def __init__(self, data: datasets.Data, mixing: float = 1.0, *, size: int = 32, with_batch: bool = False) -> None:
+    def __init__(self, data: Data, mixing: float = 1.0, *, size: int = 32, with_batch: bool = False) -> None:
         super().__init__(size, with_batch)
         if not 0 < mixing <= 1:
             raise ValueError(f"mixing must be above 0 and at most 1, got {mixing}.")
         self.mixing = mixing
-        batches = datasets.Batches(data)
-        self.indexed = batches.whole is None and datasets.is_dataset(data) and not isinstance(data, IterableDataset)
-        self.data = data if self.indexed else inputs.concatenate(list(batches.unlabelled()))
+        batches = Batches(data)
+        self.indexed = batches.whole is None and forms.is_dataset(data) and not isinstance(data, IterableDataset)
+        self.data: Any = data if self.indexed else inputs.concatenate(list(batches.unlabelled()))
 
     def new_inputs(self, x: Inputs) -> Inputs:
         inside, outside = random_rows(x, self.size), self._draw()
@@ -39,7 +37,7 @@ class External(InputContext):
         if not self.indexed:
             return random_rows(self.data, self.size)
         rows = torch.randint(len(self.data), (self.size,), device="cpu").tolist()
-        return datasets.unpack(datasets.collate([self.data[row] for row in rows], None))[0]
+        return forms.unpack(forms.collate([self.data[row] for row in rows], None))[0]
 
     def _mix(self, inside: Any, outside: Any) -> Tensor:
         shapes = [tuple(x.shape[1:]) if isinstance(x, Tensor) else type(x).__name__ for x in (inside, outside)]

@@ -1,28 +1,46 @@
 """Rows that are not independent: copies of one input, and the user's groups."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
-from . import inputs
+from ..runtime import distributed
+from ..runtime.modes import seeded
+from . import forms, inputs
+from .examples import Examples, Rows, Tensors
+from .folders import ImageFolder
 from .inputs import Inputs
 
 MIN_COMMON = 5
 """The fewest rows of a common input, which is Cochran's rule for a cell of a contingency table."""
+MAX_CELLS = 2**23
 
 
-def blocks(keys: Tensor, table: Iterable[Tensor], groups: Tensor | None = None) -> Tensor:
-    """Each row's block (N,), numbered by first row. Rows share one if they are linked by copies or by groups.
+def blocks(data: Examples) -> Tensor:
+    """Each row's block (N,), numbered by first row. Rows share one if they are linked by copies or by groups."""
+    joined = _blocks(_hashes(data), _columns(data), data.groups)
+    return distributed.gather(joined)[0]  # a Dataset may read differently in each process
 
-    :param keys: the hashes of the inputs, and `table` their `columns`.
-    """
+
+def are_copies(held_out: Examples, train: Examples) -> Tensor:
+    """Whether each held-out row is a copy of a training row's input."""
+    keys = _hashes(train)
+    return distributed.gather(torch.isin(_hashes(held_out), keys[~_is_common(keys, _columns(train))]))[0]
+
+
+def _blocks(keys: Tensor, table: Iterable[Tensor], groups: Tensor | None = None) -> Tensor:
+    """`blocks`, from the hashes of the inputs and a table's columns."""
     size = len(keys)
     rows = torch.arange(size, device="cpu")
-    copies = torch.where(is_common(keys, table), size + rows, keys.unique(return_inverse=True)[1])
+    copies = torch.where(_is_common(keys, table), size + rows, keys.unique(return_inverse=True)[1])
     joined = _components(copies, rows if groups is None else groups)
     if groups is not None and 2 * joined.bincount().max() > size + groups.bincount().max():
         return _components(rows, groups)  # groups that share this many inputs will share them with new ones
@@ -40,7 +58,7 @@ def _components(first: Tensor, second: Tensor) -> Tensor:
     return torch.from_numpy(connected_components(graph, directed=False)[1][:size]).long()
 
 
-def is_common(keys: Tensor, table: Iterable[Tensor]) -> Tensor:
+def _is_common(keys: Tensor, table: Iterable[Tensor]) -> Tensor:
     """Whether each row's input is one that new data will repeat too, so that its rows are no copies.
 
     That is so if it makes up over a tenth of the data, or if a table of categories would repeat it by chance.
@@ -69,11 +87,23 @@ def _counts(values: Tensor) -> Tensor:
     return counts[kinds]
 
 
-def columns(x: Inputs) -> Iterator[Tensor]:
-    """A table's columns, one by one and on the CPU. Other inputs have none."""
-    if all(tensor.ndim <= 2 for tensor in inputs.tensors(x)):
-        for tensor in inputs.tensors(x):
-            yield from (column.cpu() for column in tensor.reshape(len(tensor), -1).T)
+def _as_table(x: Inputs) -> Tensor:
+    """The inputs' columns side by side on the CPU, (N, D). Images and the like have none."""
+    tensors = inputs.tensors(x)
+    if any(tensor.ndim > 2 for tensor in tensors):
+        return torch.empty(len(tensors[0]), 0, device="cpu")
+    return torch.column_stack([tensor.detach().cpu() for tensor in tensors])
+
+
+def _columns(data: Examples) -> Iterator[Tensor]:
+    """A table's columns, read when they are asked for, as many in a pass as make `MAX_CELLS`."""
+    is_table = data.shape is not None and len(data.shape) == 1 and None not in data.shape
+    width = max(MAX_CELLS // len(data), 1)
+    for start in count(0, width) if is_table or isinstance(data, Tensors) else ():
+        table = inputs.collect(_as_table(x)[:, start : start + width].clone() for x in data.data.unlabelled())
+        yield from table.T
+        if table.shape[1] < width:
+            return
 
 
 class Tally:
@@ -84,9 +114,8 @@ class Tally:
         self.tables: list[Tensor] = []
 
     def add(self, x: Inputs) -> None:
-        self.keys += hash_rows(x)
-        if all(tensor.ndim <= 2 for tensor in inputs.tensors(x)):
-            self.tables.append(torch.column_stack([tensor.detach().cpu() for tensor in inputs.tensors(x)]))
+        self.keys += _hash_rows(x)
+        self.tables.append(_as_table(x))
 
     @staticmethod
     def blocks(parts: list["Tally"]) -> Tensor:
@@ -94,10 +123,10 @@ class Tally:
         keys = torch.tensor([key for part in parts for key in part.keys], device="cpu")
         tables = [table for part in parts for table in part.tables]
         is_table = len({table.shape[1] for table in tables}) == 1
-        return blocks(keys, columns(torch.cat(tables)) if is_table else ())
+        return _blocks(keys, torch.cat(tables).T if is_table else ())
 
 
-def hash_rows(x: Inputs) -> Iterator[int]:
+def _hash_rows(x: Inputs) -> Iterator[int]:
     """64 bits for each row, which are equal where the inputs are."""
 
     def as_bytes(tensor: Tensor) -> np.ndarray:
@@ -106,8 +135,49 @@ def hash_rows(x: Inputs) -> Iterator[int]:
         return values.contiguous().view(-1).view(torch.uint8).numpy().reshape(len(values), -1)
 
     parts = [x] if isinstance(x, Tensor) else [x[key] for key in sorted(x)]
-    return map(hash_bytes, np.concatenate([as_bytes(part) for part in parts], axis=1))
+    return map(_hash_bytes, np.concatenate([as_bytes(part) for part in parts], axis=1))
 
 
-def hash_bytes(content: Any) -> int:
+def _hash_bytes(content: Any) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def _hashes(data: Examples) -> Tensor:
+    """64 bits for each row, (N,), which are equal where the inputs are."""
+    with seeded(0, torch.device("cpu")):
+        return torch.from_numpy(np.fromiter(_each_hash(data), np.int64))
+
+
+def _each_hash(data: Examples) -> Iterator[int]:
+    if not isinstance(data, Rows):
+        return chain.from_iterable(map(_hash_rows, data.data.unlabelled()))
+    dataset, rows = forms.unwrapped(data.dataset)
+    if (stored := _stored(dataset)) is not None:
+        return (_hash_bytes(stored(row)) for row in (data.rows if rows is None else rows[data.rows]).tolist())
+    alone = _Alone(data.dataset, data.options["collate_fn"])
+    options: dict[str, Any] = data.options | {"collate_fn": list}
+    return chain.from_iterable(DataLoader(alone, 64, sampler=data.rows.tolist(), **options))
+
+
+def _stored(dataset: Any) -> Callable[[int], bytes] | None:
+    """From a row's number to its file or array, for data sets that are known to keep such things."""
+    name = forms.torchvision_name(dataset) or ""
+    if type(dataset) is ImageFolder:
+        return lambda row: dataset.paths[row].read_bytes()
+    if name.endswith("Folder"):
+        return lambda row: Path(dataset.samples[row][0]).read_bytes()
+    if name in ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST"):
+        return lambda row: np.asarray(dataset.data[row]).tobytes()
+    return None
+
+
+@dataclass(frozen=True)
+class _Alone(Dataset[int]):
+    """The hash of each example in a batch of its own and from one seed, so that copies are padded and cropped alike."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, row: int) -> int:
+        torch.default_generator.manual_seed(0)
+        return next(_hash_rows(forms.unpack(self.collate([self.dataset[row]]))[0]))

@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from ..runtime import distributed
-from . import batches as datasets
 from . import inputs
+from .batches import Batches, chunk_size
 from .inputs import Inputs
-from .per_row import as_groups, as_weights
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Examples(ABC):
 
     :param batch_size: that of the user's DataLoader, if they passed one.
     :param shape: that of one example's inputs, if it is known.
+    :param columns: their names, if they came in a data frame; and `classes`, those of an ImageFolder's or the like.
     :param weights: how much each example counts, (N,) and positive; None if all count alike.
     :param groups: the number of each example's group, (N,), if the user gave groups. Splitting joins copies too.
     """
@@ -30,13 +30,15 @@ class Examples(ABC):
     targets: Tensor
     batch_size: int | None
     shape: inputs.Shape | None = field(default=None, kw_only=True)
+    columns: list[str] | None = field(default=None, kw_only=True)
+    classes: list[str] | None = field(default=None, kw_only=True)
     weights: Tensor | None = field(default=None, kw_only=True)
     groups: Tensor | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
-    def data(self) -> datasets.Data:
-        """The examples as a data argument."""
+    def data(self) -> Batches:
+        """The examples in order, for a model to read."""
 
     @abstractmethod
     def subset(self, rows: Tensor) -> Self: ...
@@ -46,7 +48,7 @@ class Examples(ABC):
         return self.subset(rows)
 
     @abstractmethod
-    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
+    def load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
         """The examples in each batch of row numbers."""
 
     def num_batches(self, batch_size: int) -> int:
@@ -73,7 +75,7 @@ class Examples(ABC):
 
     def shuffled(self, batch_size: int) -> Iterable[tuple[Inputs, Tensor]]:
         """One epoch."""
-        return self._load(self._random_batches(batch_size))
+        return self.load(self._random_batches(batch_size))
 
     def shuffled_parts(self, batch_size: int) -> Iterator[tuple[tuple[Inputs, Tensor], float]]:
         """One epoch: this process's part of each batch, and the share of the batch that the part is."""
@@ -81,7 +83,7 @@ class Examples(ABC):
         rank, world = distributed.rank(), distributed.world_size()
         parts = [rows[rank::world] for rows in batches] if world > 1 else batches
         shares = [len(part) / len(rows) for part, rows in zip(parts, batches, strict=True)]
-        return zip(self._load(parts), shares, strict=True)
+        return zip(self.load(parts), shares, strict=True)
 
     @property
     def own_part(self) -> Self:
@@ -92,14 +94,16 @@ class Examples(ABC):
         return self.subset(torch.arange(rank, len(self), world, device="cpu"))
 
     @property
-    def shard(self) -> datasets.Data:
-        """`own_part` as a data argument."""
+    def shard(self) -> Batches:
+        """The `data` of `own_part`."""
         part = self.own_part
-        return self.data if part is self else datasets.Shard(part.data)
+        batches = part.data
+        batches.is_shard |= part is not self
+        return batches
 
     def first_batch(self) -> tuple[Inputs, Tensor]:
         """Up to 64 examples from all over the data."""
-        return next(iter(self._load([torch.arange(0, len(self), -(-len(self) // 64), device="cpu")])))
+        return next(iter(self.load([torch.arange(0, len(self), -(-len(self) // 64), device="cpu")])))
 
     def to(self, like: Tensor) -> Self:
         """These examples made ready for a network whose weights are like `like`."""
@@ -131,8 +135,8 @@ class Tensors(Examples):
     rows: Tensor | None = None
 
     @property
-    def data(self) -> datasets.Data:
-        return (self.x, self.targets) if self.rows is None else _InOrder(self)
+    def data(self) -> Batches:
+        return Batches((self.x, self.targets) if self.rows is None else _InOrder(self))
 
     def subset(self, rows: Tensor) -> Self:
         return self._taking(rows, rows=rows if self.rows is None else self.rows[rows])
@@ -146,7 +150,7 @@ class Tensors(Examples):
         x = self.x if self.rows is None else inputs.take(self.x, self.rows)
         return replace(self, x=inputs.move(x, like), rows=None)
 
-    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Inputs, Tensor]]:
+    def load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Inputs, Tensor]]:
         device = inputs.tensors(self.x)[0].device
         batches = list(batches)
         order = torch.cat(batches)
@@ -166,8 +170,8 @@ class _InOrder:
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
         x = self.examples.x
-        size = datasets.chunk_size(x, on_cpu=inputs.tensors(x)[0].is_cpu)
-        return self.examples._load(torch.arange(len(self.examples), device="cpu").split(size))
+        size = chunk_size(x, on_cpu=inputs.tensors(x)[0].is_cpu)
+        return self.examples.load(torch.arange(len(self.examples), device="cpu").split(size))
 
 
 @dataclass(frozen=True)
@@ -179,28 +183,26 @@ class Rows(Examples):
     options: dict[str, Any]
 
     @property
-    def data(self) -> datasets.Data:
-        return self._loader(self.rows.split(self.batch_size or 64))
+    def data(self) -> Batches:
+        return self.load(torch.arange(len(self), device="cpu").split(self.batch_size or 64))
 
     def subset(self, rows: Tensor) -> Self:
         return self._taking(rows, rows=self.rows[rows])
 
-    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
-        return datasets.Batches(self._loader(self.rows[batch] for batch in batches))
-
-    def _loader(self, batches: Iterable[Tensor]) -> torch_data.DataLoader[Any]:
-        return torch_data.DataLoader(self.dataset, batch_sampler=[rows.tolist() for rows in batches], **self.options)
+    def load(self, batches: Iterable[Tensor]) -> Batches:
+        sampler = [self.rows[batch].tolist() for batch in batches]
+        return Batches(torch_data.DataLoader(self.dataset, batch_sampler=sampler, **self.options))
 
 
 @dataclass(frozen=True)
 class Stream(Examples):
     """Batches that come in the user's own order, as from a custom sampler or an iterable Dataset."""
 
-    batches: datasets.Batches
+    batches: Batches
     length: int
 
     @property
-    def data(self) -> datasets.Data:
+    def data(self) -> Batches:
         return self.batches
 
     def subset(self, rows: Tensor) -> Self:
@@ -211,12 +213,12 @@ class Stream(Examples):
 
     def sample(self, rows: Tensor) -> Self:
         chosen = torch.zeros(len(self), dtype=torch.bool, device="cpu").index_fill_(0, rows, True)
-        return self._taking(rows, batches=datasets.Batches(_Sieve(self.batches, chosen)))
+        return self._taking(rows, batches=Batches(_Sieve(self.batches, chosen)))
 
     def num_batches(self, batch_size: int) -> int:
         return self.length
 
-    def _load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
+    def load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
         return self.batches
 
 
@@ -224,7 +226,7 @@ class Stream(Examples):
 class _Sieve:
     """The rows of a stream at the places where `chosen` is true."""
 
-    batches: datasets.Batches
+    batches: Batches
     chosen: Tensor
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
@@ -235,113 +237,8 @@ class _Sieve:
             yield inputs.take(x, rows), y[rows]
 
 
-def read(data: datasets.Data, preprocess: datasets.Preprocess = None, batch_size: int | None = None) -> Examples:
-    """Any data argument as `Examples`."""
-    batches = datasets.Batches(data, preprocess, batch_size)
-    if batches.whole is not None:
-        targets, shape, _ = _scan(batches)
-        return Tensors(targets, None, inputs.apply(Tensor.detach, batches.whole[0]), shape=shape)
-    if isinstance(data, torch_data.DataLoader) and _reads_every_row_once(data):
-        sampler = data.sampler
-        rows = (
-            torch.as_tensor(sampler.indices, device="cpu")
-            if isinstance(sampler, torch_data.SubsetRandomSampler)
-            else None
-        )
-        size = (data.batch_size or 1) * getattr(sampler, "num_replicas", 1)
-        if type(data.dataset) is torch_data.TensorDataset and data.collate_fn is torch_data.default_collate:
-            examples = replace(read(data.dataset), batch_size=size)
-            return examples if rows is None else examples.subset(rows)
-        names = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn", "multiprocessing_context")
-        options = {name: getattr(data, name) for name in names}
-        if data.collate_fn is torch_data.default_collate:
-            options["collate_fn"] = partial(datasets.collate, preprocess=preprocess)
-        return _rows(data.dataset, rows, size, options)
-    if datasets.is_dataset(data) and not isinstance(data, torch_data.IterableDataset):
-        return _rows(data, None, None, {"collate_fn": partial(datasets.collate, preprocess=preprocess)})
-    if distributed.world_size() > 1:
-        raise ValueError("Several processes cannot share out data with their own sampler or order: pass a Dataset.")
-    targets, shape, sizes = _scan(batches)
-    return Stream(targets, sizes[0], batches, len(sizes), shape=shape)
-
-
-def annotate(data: Examples, groups: Any, sample_weight: Any) -> Examples:
-    """The examples with the user's groups and weights. Those of weight 0 are left out."""
-    if groups is None and sample_weight is None:
-        return data
-    if isinstance(data, Stream):
-        raise ValueError(
-            "groups= and sample_weight= need rows in a fixed order, and these data have their own sampler or order: "
-            "pass arrays or a Dataset."
-        )
-    if groups is not None:
-        data = replace(data, groups=as_groups(groups, len(data)))
-    if sample_weight is None:
-        return data
-    weights = as_weights(sample_weight, len(data))
-    weights = (weights / weights.max()).float()
-    if not weights.all():
-        data, weights = data.subset(weights.nonzero().squeeze(1)), weights[weights > 0]
-    return data if (weights == 1).all() else replace(data, weights=weights / weights.mean())
-
-
 def _resample(weights: Tensor, offset: float) -> Tensor:
     """Systematic resampling: N rows, of which each comes its expected number of times, rounded up or down."""
     size, ends = len(weights), weights.double().cumsum(0)
     points = (torch.arange(size, dtype=ends.dtype, device="cpu") + offset) * ends[-1] / size
     return torch.searchsorted(ends, points, right=True).clamp_max(size - 1)
-
-
-def _scan(batches: datasets.Batches) -> tuple[Tensor, inputs.Shape | None, list[int]]:
-    """One pass that checks every input. It gives the targets, the inputs' shape, and each batch's size."""
-    shapes: list[inputs.Shape | None] = []
-    sizes = []
-
-    def targets() -> Iterator[Tensor]:
-        row = 0
-        for x, y in batches:
-            inputs.check_values(x, first_row=row)
-            row += len(y)
-            sizes.append(len(y))
-            if (shape := inputs.shape_of(x)) not in shapes:
-                shapes.append(shape)
-            yield y.detach().cpu()
-
-    return inputs.collect(targets()), inputs.common_shape(shapes), sizes
-
-
-def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
-    sampler = loader.sampler
-    if loader.batch_size is None:
-        return False
-    if type(sampler) is torch_data.RandomSampler:
-        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-    return type(sampler) in (
-        torch_data.SequentialSampler,
-        torch_data.SubsetRandomSampler,
-        torch_data.DistributedSampler,
-    )
-
-
-def _rows(dataset: Any, rows: Tensor | None, batch_size: int | None, options: dict[str, Any]) -> Rows:
-    rows = torch.arange(len(dataset), device="cpu") if rows is None else rows
-    examples = Rows(rows, batch_size, dataset, rows, options)
-    if not len(rows):
-        raise ValueError("The data have no rows.")
-    listed = _listed_targets(dataset)
-    if listed is not None:
-        examples = replace(examples, targets=listed[rows])
-        return replace(examples, shape=_scan(datasets.Batches(examples._loader(rows[:8].split(1))))[1])
-    targets, shape, _ = _scan(datasets.Batches(examples.data))
-    return replace(examples, targets=targets, shape=shape)
-
-
-def _listed_targets(dataset: Any) -> Tensor | None:
-    """The labels of one of torchvision's own data sets, without opening every image."""
-    if type(dataset) is torch_data.Subset:
-        targets = _listed_targets(dataset.dataset)
-        return None if targets is None else targets[torch.as_tensor(dataset.indices, device="cpu")]
-    if type(dataset).__module__.startswith("torchvision.") and getattr(dataset, "target_transform", True) is None:
-        is_current = len(getattr(dataset, "targets", ())) == len(dataset)  # people filter `samples` and leave these
-        return inputs.as_tensor(dataset.targets) if is_current else None
-    return None

@@ -36,12 +36,12 @@ def unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
             changes[name] = sampler
     if loader.persistent_workers and all(getattr(loader, name, None) == value for name, value in changes.items()):
         return loader
-    twin = copy.copy(loader)
+    ordered = copy.copy(loader)
     # Each pass draws a seed, which must not come from the caller's random numbers.
-    vars(twin).update(
+    vars(ordered).update(
         changes, generator=torch.Generator(torch.get_default_device()), persistent_workers=False, _iterator=None
     )
-    return twin
+    return ordered
 
 
 def _fixed(sampler: Any, size: int, any_shapes: bool) -> Any:

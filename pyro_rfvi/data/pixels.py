@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
-from .batches import Data, in_memory, is_dataset
 from .depth import DeepImage, measure
 from .folders import ImageFolder
+from .forms import Data, in_memory, innermost, is_dataset
 from .images import Preprocessing, is_image
 
 
 def with_ranges(preprocessing: Preprocessing, train: Data) -> Preprocessing:
     """Take a folder's `ranges`, or measure those of other data that begin with an image of more than 8 bits."""
-    while isinstance(train, DataLoader | Subset):
-        train = train.dataset
+    train = innermost(train)
     if isinstance(train, ImageFolder):
         return replace(preprocessing, ranges=train.ranges)
     if in_memory(train) is None and is_dataset(train) and next(_deep_images(train), None) is not None:

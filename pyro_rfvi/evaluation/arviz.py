@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data.batches import Data
+from ..data import Data
 from ..data.limits import check_positive
 from ..data.targets import as_columns
 from ..models import BNN

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal
 
 from ..contexts import Points
-from ..data.batches import Data
+from ..data import Data
 from ..data.limits import MAX_DRAWN, check_limit, check_positive
 from ..distributions import Head
 from ..models import BNN

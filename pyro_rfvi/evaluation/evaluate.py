@@ -5,8 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data import inputs
-from ..data.batches import Batches, Data
+from ..data import Batches, Data, inputs
 from ..models import Predictor
 from ..novelty import Entropy
 from ..predictions import Classification, Prediction

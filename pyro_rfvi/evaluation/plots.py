@@ -16,7 +16,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data.batches import Data, in_memory
+from ..data import Data
+from ..data.forms import in_memory
 from ..data.inputs import as_tensor
 from ..data.limits import check_positive
 from ..models import BNN, Predictor

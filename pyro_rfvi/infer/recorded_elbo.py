@@ -11,8 +11,7 @@ from pyro.poutine.runtime import _inspect
 from pyro.util import warn_if_nan
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..models.parameters import register_parameters
 from ..models.pyro_network import PyroNetwork
 from ..runtime.parts import declares

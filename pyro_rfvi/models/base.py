@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration import Calibration
-from ..data.batches import Data, EvaluationBatches, Preprocess
+from ..data import Batches, Data, Inputs, InputSpec, PerRow, Preprocess, as_batches
 from ..data.copies import Tally
-from ..data.inputs import Inputs
 from ..data.limits import check_positive
 from ..data.per_row import as_groups, as_weights, listed
-from ..data.spec import InputSpec
 from ..likelihoods import Likelihood
 from ..novelty import InDistribution, Score
 from ..novelty.base import checked_score
@@ -89,10 +87,10 @@ class Predictor(nn.Module):
         with seeded(0, self.device):
             return PlainPredictor(self._snapshot())
 
-    def batches(self, data: Data, batch_size: int | None = None) -> EvaluationBatches:
+    def batches(self, data: Data, batch_size: int | None = None) -> Batches:
         """Any data argument as checked batches of tensors for this model."""
-        on_cpu = self.device.type == "cpu"
-        return EvaluationBatches(data, self.preprocessing, batch_size, self.class_names, on_cpu, spec=self.input_spec)
+        batches = as_batches(data, self.preprocessing)
+        return batches.for_model(self.input_spec, batch_size, self.class_names, self.device.type == "cpu")
 
     @torch.no_grad()
     def calibrate(
@@ -102,8 +100,8 @@ class Predictor(nn.Module):
         familiar: Data | None = None,
         novelty: Score | None = None,
         discriminant: bool | None = None,
-        sample_weight: Any = None,
-        groups: Any = None,
+        sample_weight: PerRow | None = None,
+        groups: PerRow | None = None,
         widen: float = 1.0,
         batch_size: int | None = None,
     ) -> Self:
@@ -181,9 +179,7 @@ class Predictor(nn.Module):
         """The uncalibrated prediction for labelled data, and their targets."""
         return self._read(self.batches(data, batch_size), channel_stats=True)
 
-    def _read(
-        self, batches: EvaluationBatches, channel_stats: bool, tally: Tally | None = None
-    ) -> tuple[Prediction, Tensor]:
+    def _read(self, batches: Batches, channel_stats: bool, tally: Tally | None = None) -> tuple[Prediction, Tensor]:
         def read(x: Inputs, y: Tensor) -> tuple[Prediction, Tensor]:
             if tally is not None:
                 tally.add(x)

@@ -12,9 +12,8 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from ..contexts import Points
-from ..data import inputs
-from ..data.batches import Data, unpack
-from ..data.inputs import Inputs
+from ..data import Data, Inputs, inputs
+from ..data.forms import unpack
 from ..distributions import Head
 from ..guides import MeanField, Point
 from ..likelihoods import Likelihood

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Data
-from ..data.inputs import Inputs
-from ..likelihoods import Likelihood, StudentT
+from ..data import Data, Inputs
+from ..likelihoods import Likelihood
 from ..predictions import Prediction
 from .base import Predictor
 
@@ -17,7 +16,7 @@ JOINED_WIDTH = 2048
 
 
 def _kind(likelihood: Likelihood) -> str:
-    df = f", df={likelihood.df:g}" if isinstance(likelihood, StudentT) else ""
+    df = f", df={config['df']:g}" if "df" in (config := likelihood.config()) else ""
     return f"{type(likelihood).__name__}({likelihood.num_functions}{df})"
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..distributions import Head
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..data import InputSpec
 from ..data.depth import FULL_16_BITS
-from ..data.spec import InputSpec
 from ..novelty.channel_stats import convolutions
 from ..runtime.fitted import encode
 

@@ -5,7 +5,7 @@ from typing import Any
 from pyro import poutine
 from torch import nn
 
-from ..data.inputs import Inputs
+from ..data import Inputs
 from .pyro_network import PyroNetwork
 
 _OUR_SITES = r"h|f|psi|(context|f_context|weights)_\d+"

@@ -8,9 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.batches import Data
-from ..data.inputs import Inputs
+from ..data import Data, Inputs, inputs
 from ..distributions import Head
 from ..guides import Point
 from ..likelihoods import Likelihood

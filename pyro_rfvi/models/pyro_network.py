@@ -9,8 +9,7 @@ from pyro import poutine
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..distributions import Head
 from ..priors import Prior
 from .last_layer import LastLayerNetwork

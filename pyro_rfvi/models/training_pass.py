@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..contexts import Points
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..priors import Prior
 from .batch_norm import TrainingRowsOnly
 from .pyro_network import PyroNetwork

@@ -7,7 +7,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..data.inputs import Inputs
+from ..data import Inputs
 from ..distributions import Head
 from ..priors import Prior, WeightPrior
 from ..priors.weight import weight_prior_among

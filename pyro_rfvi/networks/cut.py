@@ -8,8 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..runtime.modes import evaluating, seeded
 from ..runtime.precision import converted
 from .hooks import hooked

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..contexts import Box, Context, Points
 from ..contexts.base import random_rows
-from ..data.inputs import Inputs, as_tensor
+from ..data import Inputs
+from ..data.inputs import as_tensor
 from ..data.limits import check_positive
 from ..distributions import joint_normal
 from ..runtime.precision import in_float64, moved_to

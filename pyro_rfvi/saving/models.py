@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from .. import guides, likelihoods
+from ..data import InputSpec
 from ..data.images import Preprocessing
-from ..data.spec import InputSpec
 from ..models import BNN, Ensemble, Predictor, format_1
 from ..novelty.base import Score, checked_score
 from . import backbones

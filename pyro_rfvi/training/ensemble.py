@@ -8,7 +8,7 @@ from typing import Unpack
 
 from torch import nn
 
-from ..data.batches import Data
+from ..data import Data
 from ..models import Ensemble
 from ..runtime.modes import seeded
 from ..saving import PathLike

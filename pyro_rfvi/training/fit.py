@@ -4,11 +4,9 @@ from collections.abc import Callable
 from typing import Any, Literal, cast
 
 import torch
-from numpy.typing import ArrayLike
 from torch import nn
 
-from ..data.batches import Data
-from ..data.inputs import Inputs
+from ..data import Data, Inputs, PerRow
 from ..likelihoods.base import ClassWeight, Likelihood
 from ..models import BNN
 from ..novelty import Score
@@ -26,9 +24,9 @@ def fit(
     method: str | Recipe = "auto",
     epochs: int | None = None,
     validation: Data | float | None = None,
-    groups: ArrayLike | None = None,
+    groups: PerRow | None = None,
     ordered: bool = False,
-    sample_weight: ArrayLike | None = None,
+    sample_weight: PerRow | None = None,
     likelihood: Likelihood | None = None,
     novelty: Score | None = None,
     class_weight: ClassWeight | None = None,

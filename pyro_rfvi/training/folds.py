@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import repeats
-from ..data.batches import Batches
-from ..data.examples import Examples
+from ..data import Examples, copies
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
 from .splits import MAX_VALIDATION, Splits, block_strata, stratified_order
@@ -32,7 +30,7 @@ def on_fold(run: Trainer, member: int, members: int, seed: int) -> Trainer:
         splits = Splits.of(data, min(1 / MIN_FOLDS, MAX_VALIDATION / len(data)), bnn.likelihood, seed, ordered=True)
     else:
         generator = torch.Generator().manual_seed(seed)
-        blocks = repeats.blocks(data)
+        blocks = copies.blocks(data)
         data = replace(data, groups=blocks)
         kept, held = fold(bnn.likelihood.strata(data.targets), blocks, member, count, generator)
         splits = replace(Splits.of(data.subset(kept), 0, bnn.likelihood, seed), validation=data.subset(held))
@@ -89,7 +87,7 @@ def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits], ordered: bo
 
 def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
     """The weights or the groups, in the order in which `read` gathers the processes' shards."""
-    parts = [part for rows in held_out for part in Batches(rows.shard).gather(getattr(rows.own_part, column))]
+    parts = [part for rows in held_out for part in rows.shard.gather(getattr(rows.own_part, column))]
     return None if parts[0] is None else torch.cat(parts)
 
 

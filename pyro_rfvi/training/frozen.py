@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..data import repeats
-from ..data.examples import Examples, Tensors
+from ..data import Examples, copies
+from ..data.examples import Tensors
 from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
 from ..runtime import distributed
@@ -57,7 +57,7 @@ class _CachedSplits(Splits):
             replace(raw, channel_stats=self.validation_stats),
             replace(sample, channel_stats=self.sample_stats),
         )
-        groups = repeats.blocks(held_out) if held_out.groups is None else held_out.groups
+        groups = copies.blocks(held_out) if held_out.groups is None else held_out.groups
         discriminant = model.calibration.with_discriminant
         model.calibrate_on(raw, y, (sample, sample_y), None, discriminant, held_out.weights, groups, widen)
 

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from ..data.inputs import Inputs
+from ..data import Inputs
 from ..data.targets import needs_float64, units_of
 from ..models import BNN
 from ..networks.hooks import hooked

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..data.inputs import Inputs
+from ..data import Inputs
 
 
 @dataclass(frozen=True, kw_only=True)

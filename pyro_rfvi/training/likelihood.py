@@ -4,7 +4,7 @@ import copy
 
 from torch import Tensor
 
-from ..data.examples import Examples
+from ..data import Examples
 from ..data.limits import MAX_OUTPUTS
 from ..data.targets import as_columns, check_labels
 from ..likelihoods import Categorical, Gaussian, Likelihood

@@ -6,9 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..data import inputs
-from ..data.batches import Batches
-from ..data.examples import Examples
+from ..data import Batches, Examples, inputs
 from ..likelihoods import Likelihood
 from ..models import BNN
 from .held_out import weighted_nll

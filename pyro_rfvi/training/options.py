@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypedDict, cast
 
 import torch
-from numpy.typing import ArrayLike
 
-from ..data.batches import Data
-from ..data.inputs import Inputs
+from ..data import Data, Inputs, PerRow
 from ..likelihoods.base import ClassWeight, Likelihood
 from ..novelty import Score
 from .recipes import Recipe
@@ -19,9 +17,9 @@ class Options(TypedDict, total=False):
     method: str | Recipe
     epochs: int | None
     validation: Data | float | None
-    groups: ArrayLike | None
+    groups: PerRow | None
     ordered: bool
-    sample_weight: ArrayLike | None
+    sample_weight: PerRow | None
     likelihood: Likelihood | None
     novelty: Score | None
     class_weight: ClassWeight | None

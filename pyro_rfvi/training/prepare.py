@@ -9,12 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data import examples, inputs
-from ..data.batches import Batches, Data, Preprocess, check_columns, class_names, column_names
-from ..data.inputs import Inputs
+from ..data import Data, Examples, Inputs, InputSpec, Preprocess, annotate, inputs, read
 from ..data.limits import MAX_FEATURES, check_limit
 from ..data.pixels import with_ranges
-from ..data.spec import InputSpec
 from ..likelihoods import Likelihood
 from ..models import BNN, Predictor
 from ..networks import cut_head, from_timm
@@ -42,13 +39,12 @@ Share = int | float | np.number | None
 class Problem:
     """The data and the network, once they are read and checked against each other."""
 
-    data: examples.Examples  # before the split
+    data: Examples  # before the split
     splits: Splits
     x: Inputs  # a batch from all over the data
     batch_size: int
     input_spec: InputSpec
     preprocessing: Preprocess
-    class_names: list[str] | None
     backbone: nn.Module
     linear: nn.Linear  # the network's last layer
     likelihood: Likelihood
@@ -121,19 +117,19 @@ def choose_seed(seed: int | None, checkpoint: PathLike | None = None) -> int:
 
 def _read_problem(network: nn.Module | str, train: Data, options: Options, seed: int) -> Problem:
     module, preprocessing = _open_network(network, options["pretrained"], train)
-    data, names = _read_train(train, preprocessing, options), class_names(train)
+    data = _read_train(train, preprocessing, options)
     x = data.first_batch()[0]
     backbone, linear = _cut_head(module, x)
     if isinstance(network, str):
         if options["pretrained"]:
             check_normalized(x, network)
-        linear = nn.Linear(linear.in_features, outputs_needed(data.targets, names, options["likelihood"]))
+        linear = nn.Linear(linear.in_features, outputs_needed(data.targets, data.classes, options["likelihood"]))
     likelihood = choose_likelihood(options["likelihood"], options["class_weight"], data, linear.out_features)
     recipe = resolve(options["method"], likelihood)
-    splits = Splits.of(data, _read_validation(train, preprocessing, options), likelihood, seed, options["ordered"])
+    splits = Splits.of(data, _read_validation(data, preprocessing, options), likelihood, seed, options["ordered"])
     batch_size, chunk_size = _batch_sizes(data, len(splits.train), options)
-    spec = InputSpec(_input_shape(data, splits.validation), column_names(train), chunk_size)
-    return Problem(data, splits, x, batch_size, spec, preprocessing, names, backbone, linear, likelihood, recipe)
+    spec = InputSpec(_input_shape(data, splits.validation), data.columns, chunk_size)
+    return Problem(data, splits, x, batch_size, spec, preprocessing, backbone, linear, likelihood, recipe)
 
 
 def _build_model(problem: Problem, options: Options, info: FitInfo) -> tuple[BNN, FitInfo]:
@@ -190,7 +186,7 @@ def _checked_splits(bnn: BNN, splits: Splits, options: Options, info: FitInfo) -
 
 def _configure(model: BNN, problem: Problem, options: Options, precision: str) -> None:
     """Tell the model what its inputs are, which OOD score to fit, and how to run its backbone in training steps."""
-    model.preprocessing, model.class_names = problem.preprocessing, problem.class_names
+    model.preprocessing, model.class_names = problem.preprocessing, problem.data.classes
     model.input_spec = problem.input_spec
     if options["novelty"] is not None:
         model.calibration.choose(checked_score(options["novelty"], model.likelihood))
@@ -232,15 +228,15 @@ def _open_network(network: nn.Module | str, pretrained: bool | None, train: Data
     return hardware.upcast(network), None
 
 
-def _read_train(train: Data, preprocessing: Preprocess, options: Options) -> examples.Examples:
-    data = examples.read(train, preprocessing, options["batch_size"])
-    data = examples.annotate(data, options["groups"], options["sample_weight"])
+def _read_train(train: Data, preprocessing: Preprocess, options: Options) -> Examples:
+    data = read(train, preprocessing, options["batch_size"])
+    data = annotate(data, options["groups"], options["sample_weight"])
     if not all(torch.equal(data.targets.nan_to_num(), y.nan_to_num()) for y in distributed.gather(data.targets)):
         raise ValueError("The processes were given different data: pass each the whole set, which fit shares out.")
     return data
 
 
-def _batch_sizes(data: examples.Examples, size: int, options: Options) -> tuple[int, int | None]:
+def _batch_sizes(data: Examples, size: int, options: Options) -> tuple[int, int | None]:
     """The rows in a step, and the most in a pass without gradients, if the user's settings bound the memory."""
     given = data.batch_size if options["batch_size"] is None else options["batch_size"]
     batch_size = min(max(size // 16, 32), 128) if given is None else given
@@ -262,7 +258,7 @@ def _cut_head(network: nn.Module, x: Inputs) -> tuple[nn.Module, nn.Linear]:
     return backbone, linear
 
 
-def _input_shape(train: examples.Examples, validation: examples.Examples | None) -> inputs.Shape | None:
+def _input_shape(train: Examples, validation: Examples | None) -> inputs.Shape | None:
     """What predictions will accept. Images may be validated, and so used, at another size than they are trained at."""
     shapes = [train.shape, None if validation is None else validation.shape]
     are_images = all(shape is not None and len(shape) > 2 for shape in shapes)
@@ -270,7 +266,7 @@ def _input_shape(train: examples.Examples, validation: examples.Examples | None)
     return common if common and common[0] is not None else train.shape
 
 
-def _read_validation(train: Data, preprocessing: Preprocess, options: Options) -> examples.Examples | float | None:
+def _read_validation(train: Examples, preprocessing: Preprocess, options: Options) -> Examples | float | None:
     """The examples to hold out, or their share."""
     data = options["validation"]
     if isinstance(data, Share):
@@ -278,13 +274,7 @@ def _read_validation(train: Data, preprocessing: Preprocess, options: Options) -
     if options["ordered"] or options["groups"] is not None:
         raise ValueError("groups= and ordered= say how to split the data: drop them, or the validation data.")
     try:
-        check_columns(data, column_names(train))
-        held_out = examples.read(data, preprocessing)
+        return read(data, preprocessing, like=train)
     except (TypeError, ValueError) as error:
         error.add_note("This is about the data given as validation=.")
         raise
-    names, own_names = class_names(train), class_names(data)
-    if names is None or own_names in (None, names):
-        return held_out
-    # Its classes are matched to the model's by name, as `evaluate` matches them.
-    return examples.read(Batches(data, preprocessing, classes=names))

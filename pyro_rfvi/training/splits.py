@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..data import repeats
-from ..data.examples import Examples, Stream
+from ..data import Examples, copies
+from ..data.examples import Stream
 from ..data.weights import effective
 from ..likelihoods import Likelihood
 from ..models import Predictor
@@ -54,12 +54,12 @@ class Splits:
             likelihood.check(validation.targets)
             held_out, objection = _without_copies(validation, data)
             if not isinstance(held_out, Stream):  # whose order may change, so that calibration must look for itself
-                held_out = replace(held_out, groups=repeats.blocks(held_out))
+                held_out = replace(held_out, groups=copies.blocks(held_out))
         elif validation is not None and not 0 <= validation < 1:
             raise ValueError(f"validation must be data, or a share from 0 up to below 1, got {validation}.")
         elif validation != 0:
             size = _default_size(data) if validation is None else round(validation * len(data))
-            blocks = repeats.blocks(data)
+            blocks = copies.blocks(data)
             data = replace(data, groups=blocks)
             kept, held = _split(blocks, strata, max(size, 2), likelihood, ordered, generator)
             data, held_out, strata = data.subset(kept), data.subset(held) if len(held) else None, strata[kept]
@@ -148,7 +148,7 @@ def _default_size(data: Examples) -> int:
 
 def _without_copies(held_out: Examples, train: Examples) -> tuple[Examples, str | None]:
     """The user's validation data less the rows that repeat training inputs, or as they are, with an objection."""
-    is_copy = repeats.are_copies(held_out, train)
+    is_copy = copies.are_copies(held_out, train)
     if not is_copy.any():
         return held_out, None
     if isinstance(held_out, Stream) or (~is_copy).sum() < 2:

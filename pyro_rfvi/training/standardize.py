@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..data import inputs
-from ..data.examples import Examples
-from ..data.inputs import Inputs
+from ..data import Examples, Inputs, inputs
 from ..models import BNN
 from ..networks.cut import Tap
 from ..networks.hooks import hooked

@@ -11,8 +11,7 @@ from pyro.infer.util import torch_item
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..data import inputs
-from ..data.inputs import Inputs
+from ..data import Inputs, inputs
 from ..infer import FusedOptim, RecordedELBO
 from ..infer.recorded_elbo import is_safe_to_record
 from ..models import BNN

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.examples import Examples, Stream
-from ..data.inputs import Inputs
+from ..data import Examples, Inputs
+from ..data.examples import Stream
 from ..distributions import Head
 from ..models import BNN
 from ..priors import Prior

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..data.examples import Examples, Stream
-from ..data.inputs import Inputs
+from ..data import Examples, Inputs
+from ..data.examples import Stream
 from ..distributions import Head
 from ..likelihoods import Likelihood
 from ..models import BNN

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..data.batches import Batches, Data
+from ..data import Batches, Data
 from ..guides import Point
 from ..likelihoods import Likelihood
 from ..likelihoods.grouping import Grouping

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyro_rfvi import likelihoods, networks
-from pyro_rfvi.data.batches import Shard
+from pyro_rfvi.data import Batches
 from pyro_rfvi.data.weights import quantile_table
 from pyro_rfvi.runtime import distributed
 from pyro_rfvi.training import prepare
@@ -71,14 +71,20 @@ def test_bad_weights_are_refused(weights, message):
         small_bnn().calibrate(tuple(part[:3] for part in blobs()), sample_weight=weights)
 
 
+def shard(data):
+    batches = Batches(data)
+    batches.is_shard = True
+    return batches
+
+
 def test_a_shards_weights_are_gathered_with_its_rows(monkeypatch):
     """The second of two processes, which is handed what the first one sent."""
     bnn, (x, y), weights, sent = small_bnn(), blobs(), torch.rand(96), []
     expected = dict(bnn.calibrate((x, y), sample_weight=weights).calibration.named_buffers())
     monkeypatch.setattr(distributed, "gather", lambda item: sent.append(item) or [item])
-    bnn.calibrate(Shard((x[:40], y[:40])), sample_weight=weights[:40])
+    bnn.calibrate(shard((x[:40], y[:40])), sample_weight=weights[:40])
     monkeypatch.setattr(distributed, "gather", lambda item: [sent.pop(0), item])
-    bnn.calibrate(Shard((x[40:], y[40:])), sample_weight=weights[40:])
+    bnn.calibrate(shard((x[40:], y[40:])), sample_weight=weights[40:])
     torch.testing.assert_close(dict(bnn.calibration.named_buffers()), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -9,8 +9,8 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import pyro_rfvi as rfvi
-from pyro_rfvi.data.batches import Batches, chunk_size
-from pyro_rfvi.data.spec import InputSpec
+from pyro_rfvi.data import Batches, InputSpec
+from pyro_rfvi.data.batches import chunk_size
 from pyro_rfvi.models import SNGP
 from tests.toys import blobs, small_bnn
 
@@ -123,7 +123,9 @@ def test_a_sampler_of_ones_own_that_drops_rows_is_refused():
 def test_training_and_the_user_keep_the_loaders_own_order():
     bnn, given = small_bnn(), loader(8, shuffle=True, drop_last=True)
     bnn.predict(given)
-    for batches in (given, Batches(given), bnn.batches(Batches(given))):
+    own = Batches(given)
+    own.keeps_order = True
+    for batches in (given, Batches(given), bnn.batches(own)):
         torch.manual_seed(0)
         x = torch.cat([x for x, _ in batches])
         assert len(x) == 48 and not torch.equal(x, X[:48])

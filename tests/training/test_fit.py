@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, T
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks, priors
-from pyro_rfvi.data import examples
+from pyro_rfvi.data import reading
 from pyro_rfvi.training import frozen, prepare, warm_start
 from pyro_rfvi.training.options import DEFAULTS, Options
 from pyro_rfvi.training.recipes import RECIPES
@@ -247,11 +247,12 @@ def test_only_a_last_layer_that_knows_something_is_held_back():
     assert prepare(lucky, (5 * torch.eye(4)[blobs()[1]], blobs()[1]), freeze_backbone=True).settings.damping == 1
 
 
-def test_a_model_on_cached_features_stays_on_its_device():
-    bnn = small_bnn(likelihoods.Gaussian()).to("meta")
-    head = frozen.last_layer_of(bnn)
-    assert head.likelihood is bnn.likelihood
-    assert all(tensor.is_meta for tensor in [*head.parameters(), *head.buffers()])
+def test_a_model_on_cached_features_shares_the_users_parts():
+    run = prepare(networks.mlp(4, 1), curve(), freeze_backbone=True, device="cpu")
+    with torch.device("meta"):
+        head, _ = frozen.cache_features(run.bnn, run.splits)
+    assert head.likelihood is run.bnn.likelihood and head.posterior is run.bnn.posterior
+    assert all(tensor.is_cpu for tensor in [*head.parameters(), *head.buffers()])
 
 
 def test_a_backbone_without_weights_still_learns_its_statistics():
@@ -435,7 +436,7 @@ def test_compile_changes_the_speed_only():
 @given(st.integers(2, 3000), st.integers(1, 200))
 def test_an_epoch_has_equal_batches_and_leaves_few_rows_out(size, batch_size):
     rows = torch.arange(size)
-    batches = [y for _, y in examples.read((rows[:, None], rows)).shuffled(batch_size)]
+    batches = [y for _, y in reading.read((rows[:, None], rows)).shuffled(batch_size)]
     assert len({len(y) for y in batches}) == 1
     assert min(2, batch_size) <= len(batches[0]) <= batch_size
     left_out = size - len(torch.cat(batches).unique())

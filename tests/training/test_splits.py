@@ -14,7 +14,7 @@ from torchvision import datasets, transforms
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks
-from pyro_rfvi.data import examples, repeats
+from pyro_rfvi.data import copies, reading
 from pyro_rfvi.training import prepare
 from pyro_rfvi.training.folds import fold, on_fold
 from pyro_rfvi.training.splits import Splits, ordered_split, stratified_split
@@ -24,7 +24,7 @@ from .test_fit import QUIET, Listed, assert_same, fit
 
 
 def blocks(data, groups=None):
-    return repeats.blocks(examples.annotate(examples.read(data), groups, None)).tolist()
+    return copies.blocks(reading.annotate(reading.read(data), groups, None)).tolist()
 
 
 def numbered(x, **options):
@@ -184,7 +184,7 @@ def test_validation_rows_that_repeat_training_rows_are_left_out():
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=50))
 def test_an_epoch_draws_rows_in_proportion_to_their_weights(weights):
     rows = torch.arange(len(weights))
-    data = examples.annotate(examples.read((rows[:, None], rows)), None, weights)
+    data = reading.annotate(reading.read((rows[:, None], rows)), None, weights)
     expected = len(weights) * np.array(weights) / sum(weights)
     for drawn in (data.epoch_order(), data.weighted_targets):
         assert np.abs(np.bincount(drawn, minlength=len(weights)) - expected).max() < 1.001
@@ -219,13 +219,13 @@ def test_training_and_calibration_follow_the_weights(folds):
 
 
 def test_finding_copies_leaves_the_callers_random_numbers_alone():
-    data, state = examples.read(Listed(zip(*blobs(), strict=True))), torch.get_rng_state()
-    repeats.blocks(data)
+    data, state = reading.read(Listed(zip(*blobs(), strict=True))), torch.get_rng_state()
+    copies.blocks(data)
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_weights_follow_their_rows_into_the_splits():
-    data = examples.annotate(examples.read((torch.randn(50, 2), torch.arange(1.0, 51))), None, range(1, 51))
+    data = reading.annotate(reading.read((torch.randn(50, 2), torch.arange(1.0, 51))), None, range(1, 51))
     splits = Splits.of(data, 0.3, likelihoods.Gaussian(), 0)
     for part in (splits.train, splits.validation, splits.sample):
         torch.testing.assert_close(part.weights, part.targets / 25.5)

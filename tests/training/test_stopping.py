@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks
-from pyro_rfvi.data import examples
+from pyro_rfvi.data import reading
 from pyro_rfvi.training import linear_probe, prepare
 from pyro_rfvi.training.held_out import HeldOutOutputs
 from pyro_rfvi.training.stopping import EarlyStopping
@@ -139,7 +139,7 @@ def test_training_that_only_harms_a_trained_network_is_undone():
 def test_the_probes_are_scikit_learns_logistic_regressions():
     x, y = noisy(300)
     x, weights = (3 * x + 1).double(), 0.5 + torch.rand(300)
-    train = replace(examples.read((x, y)), weights=weights)
+    train = replace(reading.read((x, y)), weights=weights)
     path = linear_probe.logistic_path(likelihoods.Categorical(3), train, torch.zeros(3, 21).double())
     for c, layer in list(zip(linear_probe.INVERSE_PENALTIES, path, strict=True))[:4]:
         model = LogisticRegression(tol=1e-10).fit(x, y, (c * weights / x.var(0, correction=0).sum()).numpy())
@@ -151,7 +151,7 @@ def test_the_probes_are_scikit_learns_logistic_regressions():
 def test_ridge_has_the_least_error_when_each_row_is_left_out(size):
     x, y = (part.double() for part in curve(size, width=20))
     weights = 0.5 + torch.rand(size).double()
-    layer, noise = linear_probe.ridge(replace(examples.read((x, y)), weights=weights), y[:, None])
+    layer, noise = linear_probe.ridge(replace(reading.read((x, y)), weights=weights), y[:, None])
     x, y, weights, layer = (part.numpy() for part in (x, y, weights, layer[0]))
     gradient = x.T @ (weights * (y - x @ layer[:-1] - layer[-1]))
     penalty = gradient @ layer[:-1] / (layer[:-1] @ layer[:-1])

@@ -6,8 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ...data import inputs
-from ...data.inputs import Inputs
+from ...data import Inputs, inputs
 from ...data.limits import check_positive
 from ...distributions import Head
 from ...guides import AllLayers, MeanField

@@ -13,9 +13,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ...data import inputs
-from ...data.batches import Data
-from ...data.inputs import Inputs
+from ...data import Data, Inputs, inputs
 from ...distributions import Head
 from ...predictions import Prediction
 from .. import sites

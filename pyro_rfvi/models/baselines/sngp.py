@@ -6,9 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ...data import inputs
-from ...data.batches import Data
-from ...data.inputs import Inputs
+from ...data import Data, Inputs, inputs
 from ...data.limits import check_positive
 from ...distributions import Head, with_bias
 from ...guides import Laplace

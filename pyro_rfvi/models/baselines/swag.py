@@ -6,8 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ...data import inputs
-from ...data.inputs import Inputs
+from ...data import Inputs, inputs
 from ...guides import SWAG, Point
 from ...likelihoods import Likelihood
 from ...runtime.private import BatchNorm

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data import inputs
-from ...data.batches import Batches
-from ...data.examples import Examples, Stream
+from ...data import Examples, inputs
+from ...data.examples import Stream
 from ...models import BNN
 from ...runtime import distributed
 from ...runtime.modes import seeded
@@ -68,7 +67,7 @@ def differences(saved: dict[str, Any], found: dict[str, Any]) -> list[str]:
 def _of_examples(examples: Examples) -> str:
     """Inputs that change from one reading to the next, as randomly cropped images do, are left out."""
     if _of_batches([examples.first_batch()]) == _of_batches([examples.first_batch()]):
-        return _of_batches(Batches(examples.data))
+        return _of_batches(examples.data)
     if not isinstance(examples, Stream):
         return _digest([examples.targets])
     firsts = set()

@@ -5,7 +5,6 @@ import torch
 from ... import contexts, guides, priors
 from ...contexts.corruptions import fseb
 from ...data import inputs
-from ...data.batches import Batches
 from ...priors import Prior
 from .base import Recipe, Run
 
@@ -26,7 +25,7 @@ def _linearized(run: Run) -> list[Prior]:
 
 
 def _gp(run: Run) -> list[Prior]:
-    batches, y = zip(*Batches(run.data.sample.data), strict=True)
+    batches, y = zip(*run.data.sample.data, strict=True)
     if not (isinstance(first := batches[0], torch.Tensor) and first.is_floating_point()):
         raise ValueError(
             f'"tfvi-gp" has a kernel on one tensor of real inputs, got {inputs.describe(first)}: for tokens use "rfvi".'

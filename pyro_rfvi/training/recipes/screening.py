@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ...calibration import Calibration
 from ...contexts.corrupted import Corruption
-from ...data import inputs
-from ...data.examples import Examples
+from ...data import Examples, inputs
 from ...models import BNN
 from ...novelty import InDistribution, Joint
 from ...predictions import Prediction

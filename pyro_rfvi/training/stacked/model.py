@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import pyro.distributions as dist
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...contexts import Points
-from ...data.inputs import Inputs
+from ...data import Inputs
 from ...likelihoods import Likelihood
 from ...models.bnn import BNN
 from ...models.training_pass import points_of
@@ -79,7 +79,7 @@ class StackedBNN(BNN):
         width = self.likelihood.num_functions
         return points_of(x, priors, width, lambda rows, _: self.backbone(cast(Tensor, rows).transpose(0, 1)))
 
-    def mean_outputs(self, x: Tensor) -> Tensor:
+    def mean_outputs(self, x: Any) -> Tensor:
         """From (B, E, D) to (E, B, Q)."""
         return self.head().mean(self.backbone(x.transpose(0, 1)))
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...data.batches import Data
-from ...data.examples import Examples, Tensors
+from ...data import Examples
+from ...data.examples import Tensors
 from ...models import BNN
 from ...runtime import distributed
 from ...runtime.modes import seeded
@@ -125,15 +125,15 @@ class _SideBySide(Examples):
         return torch.stack([part.epoch_order() for part in self.parts], 1)
 
     @property
-    def data(self) -> Data:
-        return self._load(torch.arange(len(self), device="cpu").unsqueeze(1).expand(-1, len(self.parts)).split(1024))
+    def data(self) -> Any:
+        return self.load(torch.arange(len(self), device="cpu").unsqueeze(1).expand(-1, len(self.parts)).split(1024))
 
     def subset(self, rows: Tensor) -> Self:
         return self.of([part.subset(rows) for part in self.parts])
 
-    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         batches = list(batches)
-        streams = (part._load([rows[:, member] for rows in batches]) for member, part in enumerate(self.parts))
+        streams = (part.load([rows[:, member] for rows in batches]) for member, part in enumerate(self.parts))
         for loaded in zip(*streams, strict=True):
             x, y = zip(*loaded, strict=True)
             yield torch.stack(x, 1), torch.stack(y, 1)
