@@ -1,7 +1,7 @@
 """Honest uncertainty for any PyTorch network, by function-space variational inference on Pyro."""
 
 from . import baselines, contexts, guides, likelihoods, networks, novelty, priors
-from .data.folders import ImageFolder
+from .data import ImageFolder
 from .evaluation import evaluate, function_draws, plots, to_arviz
 from .files import load, save
 from .infer import FusedOptim, RecordedELBO

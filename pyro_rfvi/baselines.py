@@ -10,10 +10,9 @@ from typing import TypeVar, Unpack, cast
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from .data import Data, Inputs
-from .data.limits import check_positive
+from .data import Data, Inputs, check_positive
 from .models import BNN, SNGP, AllLayersBNN, Predictor, SWAGNetwork
-from .runtime.modes import seeded
+from .runtime import seeded
 from .training import Recipe, Trainer
 from .training.options import Options
 from .training.prepare import prepare_run

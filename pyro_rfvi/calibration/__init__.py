@@ -1,5 +1,3 @@
 """What a model learns from held-out data."""
 
 from .base import Calibration
-
-__all__ = ["Calibration"]

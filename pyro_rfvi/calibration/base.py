@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..novelty import InDistribution, Joint, Score
 from ..predictions import ClassPrediction, Prediction
-from ..runtime.fitted import Configured
+from ..runtime import Configured
 from .conformal import ConformalTables
 from .discriminant import Discriminant, log_rates
 from .scaling import Offset, Scaling

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import novelty
-from ..data.weights import quantile_table
+from ..data import effective
 from ..novelty import InDistribution, Score
 from ..predictions import Classification, HeldOutScores, Prediction
-from ..runtime.fitted import Configured, decode
+from ..runtime import Fitted
+from ..runtime.fitted import decode, encode
 
 
-class ConformalTables(Configured):
+class ConformalTables(Fitted):
     """The held-out examples' sorted `nonconformity` and `novelty` scores, and the `score` that gives the latter.
 
     Predictions keep hold of the score, so it is copied before any change.
@@ -46,14 +47,14 @@ class ConformalTables(Configured):
         ranks = torch.arange(1, size + 1, device=scores.device) * len(scores) // (size + 1)
         self.novelty = self.novelty.clamp(min=scores[ranks].to(self.novelty))
 
-    def settings(self) -> dict[str, Any]:
+    def get_extra_state(self) -> Tensor:
         name = type(self.score).__name__
-        return {"kind": name, "is_built_in": getattr(novelty, name, None) is type(self.score)}
+        return encode({"kind": name, "is_built_in": getattr(novelty, name, None) is type(self.score)})
 
     def set_extra_state(self, state: Tensor) -> None:
         """Take a new score of the saved kind, before its own state is loaded."""
         saved = decode(state)
-        if saved == self.settings():
+        if saved == decode(self.get_extra_state()):
             self.score = copy.deepcopy(self.score)
         elif saved["is_built_in"] and saved["kind"] in novelty.__all__:
             with self.novelty.device:
@@ -70,3 +71,25 @@ class ConformalTables(Configured):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.score = copy.deepcopy(self.score)
         return super()._apply(fn, recurse)
+
+
+def quantile_table(scores: Tensor, weights: Tensor, blocks: Tensor | None = None) -> Tensor:
+    """The weighted quantiles of the scores at 1/m, 2/m, ..., 1, where m is the effective sample size.
+
+    They stand in for m sorted scores of equal weight, and for equal weights are just the sorted scores.
+    A conformal quantile allows for one new example. In `blocks` that weighs as several rows do, and raises the levels.
+    """
+    scores, order = scores.sort()
+    weights = effective(weights)[order.cpu()]
+    counted = weights.cumsum(0)
+    size = round(counted[-1].item())
+    levels = torch.arange(1, size + 1, dtype=counted.dtype, device="cpu") * (counted[-1] / size)
+    if blocks is not None:
+        rows_as_one = _design_effect(weights * (counted - (weights + counted[-1]) / 2), blocks[order.cpu()])
+        levels = (levels * (size + rows_as_one) / (size + 1)).clamp_max(counted[-1])
+    return scores[torch.searchsorted(counted, levels - 1e-6).to(scores.device)]
+
+
+def _design_effect(deviations: Tensor, blocks: Tensor) -> Tensor:
+    """How many rows tell as much as an independent one: 1 if a block's are unrelated, and its size if all alike."""
+    return (blocks.bincount(deviations).square().sum() / deviations.square().sum()).nan_to_num(1.0).clamp_min(1)

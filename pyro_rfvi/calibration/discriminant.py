@@ -4,11 +4,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..data.weights import effective
+from ..data import effective
 from ..distributions import Head
 from ..novelty import InDistribution
 from ..predictions import Prediction
-from ..runtime.fitted import Fitted
+from ..runtime import Fitted
 from .scaling import LOG_SCALE_STD, OFFSET_STD, Offset
 from .search import Point, most_probable, spaced_rows
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..predictions import Prediction
-from ..runtime.fitted import Fitted
+from ..runtime import Fitted
 from .search import Point, most_probable, spaced_rows
 
 LOG_SCALE_STD, LOG_SPREAD_STD, OFFSET_STD = 0.5, 1.0, 0.5

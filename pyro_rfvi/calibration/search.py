@@ -7,7 +7,7 @@ from itertools import product
 
 from torch import Tensor
 
-from ..data.weights import effective
+from ..data import effective
 from ..predictions import Prediction
 
 MAX_LOG_FACTOR = 14.0

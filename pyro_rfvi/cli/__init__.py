@@ -1,5 +1,3 @@
 """The `pyro-rfvi` command."""
 
 from .commands import app
-
-__all__ = ["app"]

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..evaluation import evaluate, plots
 from ..models import BNN
 from ..networks import small_cnn
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from ..training import fit
 
 NUM_KNOWN = 7

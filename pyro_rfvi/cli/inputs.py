@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.folders import ImageFolder
+from ..data import ImageFolder
 from ..estimators.base import TableEstimator
 from ..estimators.encoding import Column
 from ..files import load

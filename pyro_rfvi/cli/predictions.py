@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..data.folders import ImageFolder
+from ..data import ImageFolder
 from ..predictions.base import Prediction, conformal_quantile
 from .console import announce_device, note
 from .inputs import ModelInputs

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from ..data.folders import ImageFolder
+from ..data import ImageFolder
 from ..data.images import open_image
 from ..evaluation import plots
 from ..evaluation.evaluate import classwise_gaps, example_scores, summarise

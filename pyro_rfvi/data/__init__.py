@@ -4,21 +4,12 @@ Any `Data` becomes `Batches`. Training data become `Examples`, whose rows can be
 """
 
 from .batches import Batches
-from .examples import Examples
+from .examples import Examples, Stream, Tensors
+from .folders import ImageFolder
 from .forms import Data, PerRow, Preprocess
-from .inputs import Inputs
+from .inputs import Inputs, as_tensor
+from .limits import check_limit, check_positive
+from .per_row import as_groups, as_weights, effective
 from .reading import annotate, as_batches, read
 from .spec import InputSpec
-
-__all__ = [
-    "Batches",
-    "Data",
-    "Examples",
-    "InputSpec",
-    "Inputs",
-    "PerRow",
-    "Preprocess",
-    "annotate",
-    "as_batches",
-    "read",
-]
+from .targets import as_columns, check_counts, check_finite, check_labels

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..runtime import distributed
-from ..runtime.modes import seeded
+from ..runtime import distributed, seeded
 from . import forms, inputs
 from .examples import Examples, Rows, Tensors
 from .folders import ImageFolder

@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from ..runtime.precision import in_float64
+from ..runtime import in_float64
 from .limits import MAX_INPUT
 
 Inputs: TypeAlias = Tensor | Mapping[str, Tensor]

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from . import inputs
 
 

@@ -22,6 +22,12 @@ def as_weights(sample_weight: Any, size: int) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
+def effective(weights: Tensor) -> Tensor:
+    """The weights, scaled to sum to their effective sample size (Σw)² / Σw². Equal ones become 1."""
+    weights = weights / weights.max()
+    return weights * (weights.sum() / weights.square().sum())
+
+
 def as_groups(groups: Any, size: int) -> Tensor:
     """The number of each of `size` rows' group, on the CPU. Groups are numbered by their first row."""
     import pandas as pd

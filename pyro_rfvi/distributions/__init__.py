@@ -2,5 +2,3 @@
 
 from .head import Head, with_bias
 from .normal import CorrelatedNormal, diagonal_normal, joint_normal
-
-__all__ = ["CorrelatedNormal", "Head", "diagonal_normal", "joint_normal", "with_bias"]

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ..runtime.precision import in_float64
+from ..runtime import in_float64
 from .normal import CorrelatedNormal, diagonal_normal, joint_normal
 
 

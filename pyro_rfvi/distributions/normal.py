@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from ..runtime.precision import moved_to
+from ..runtime import moved_to
 
 
 def diagonal_normal(mean: Tensor, variance: Tensor) -> dist.Independent:

@@ -15,12 +15,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..data.per_row import as_groups, as_weights
+from ..data import as_groups, as_weights
 from ..likelihoods import Likelihood
 from ..likelihoods.categorical import RareClassWarning
 from ..models import Ensemble
 from ..predictions import Prediction
-from ..runtime.modes import exclusive
+from ..runtime import exclusive
 from ..training import Recipe
 from . import encoding
 from .plans import train

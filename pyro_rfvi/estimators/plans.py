@@ -11,7 +11,7 @@ from ..likelihoods import Likelihood
 from ..models import Ensemble
 from ..networks import mlp
 from ..networks.ramps import Ramps
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from ..training import fit_ensemble
 
 BINS, MAX_RAMPS = 8, 1024

@@ -4,5 +4,3 @@ from . import plots
 from .arviz import to_arviz
 from .draws import function_draws
 from .evaluate import evaluate
-
-__all__ = ["evaluate", "function_draws", "plots", "to_arviz"]

@@ -8,9 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data import Data
-from ..data.limits import check_positive
-from ..data.targets import as_columns
+from ..data import Data, as_columns, check_positive
 from ..models import BNN
 from ..priors import Prior
 from .draws import Draws, output_indices, output_names, posterior_draws, prior_draws, read_points

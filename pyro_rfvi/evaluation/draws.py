@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal
 
 from ..contexts import Points
-from ..data import Data
-from ..data.limits import MAX_DRAWN, check_limit, check_positive
+from ..data import Data, check_limit, check_positive
+from ..data.limits import MAX_DRAWN
 from ..distributions import Head
 from ..models import BNN
 from ..priors import Prior
-from ..runtime.modes import seeded
+from ..runtime import seeded
 
 BLOCK = 2**22
 """Draws are made a few at a time, in tensors of about this many numbers."""

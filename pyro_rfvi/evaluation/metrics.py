@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.limits import check_positive
-from ..data.targets import check_labels
+from ..data import check_labels, check_positive
 
 
 class Reliability(NamedTuple):

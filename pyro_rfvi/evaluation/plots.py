@@ -16,10 +16,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..data import Data
+from ..data import Data, as_tensor, check_positive
 from ..data.forms import in_memory
-from ..data.inputs import as_tensor
-from ..data.limits import check_positive
 from ..models import BNN, Predictor
 from ..predictions import Classification, Prediction, ValuePrediction
 from ..predictions.base import check_probability

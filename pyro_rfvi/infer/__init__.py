@@ -2,5 +2,3 @@
 
 from .fused_optim import FusedOptim
 from .recorded_elbo import RecordedELBO
-
-__all__ = ["FusedOptim", "RecordedELBO"]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..data import Inputs, inputs
 from ..models.parameters import register_parameters
 from ..models.pyro_network import PyroNetwork
-from ..runtime.parts import declares
+from ..runtime import declares
 from ..runtime.private import BatchNorm, has_hooks
 
 _Result = tuple[Tensor, list[Tensor | None]]  # the loss and its gradients

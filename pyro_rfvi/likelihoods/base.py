@@ -6,9 +6,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from ..data import as_columns, check_finite, check_limit
 from ..data.inputs import is_validating
-from ..data.limits import MAX_OUTPUTS, check_limit
-from ..data.targets import as_columns, check_finite
+from ..data.limits import MAX_OUTPUTS
 from ..predictions import Prediction
 from .grouping import Grouping
 

@@ -3,7 +3,7 @@ from collections.abc import Callable
 import pyro.distributions as dist
 from torch import Tensor
 
-from ..data.targets import as_columns, check_labels
+from ..data import as_columns, check_labels
 from ..predictions import LabelPrediction
 from .base import Likelihood
 from .grouping import Grouping

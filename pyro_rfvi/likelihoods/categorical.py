@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..data.targets import as_columns, check_labels
+from ..data import as_columns, check_labels
 from ..predictions import ClassPrediction
 from .base import ClassWeight, Likelihood
 from .grouping import Grouping

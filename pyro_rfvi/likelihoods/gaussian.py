@@ -6,10 +6,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from ..data import as_columns
 from ..data.limits import MAX_SPREAD
-from ..data.targets import as_columns, check_reachable, needs_float64, units_of
+from ..data.targets import check_reachable, needs_float64, units_of
 from ..predictions import RealPrediction
-from ..runtime.precision import converted, has_float64, moved_to
+from ..runtime import converted, has_float64, moved_to
 from .base import Likelihood
 
 Noise: TypeAlias = float | Literal["learned", "input"]

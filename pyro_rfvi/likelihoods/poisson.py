@@ -1,8 +1,8 @@
 import pyro.distributions as dist
 from torch import Tensor
 
-from ..data.limits import MAX_COUNT, check_limit
-from ..data.targets import as_columns, check_counts
+from ..data import as_columns, check_counts, check_limit
+from ..data.limits import MAX_COUNT
 from ..predictions import CountPrediction
 from .base import Likelihood
 

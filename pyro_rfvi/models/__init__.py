@@ -6,5 +6,3 @@ from .baselines.sngp import SNGP
 from .baselines.swag import SWAGNetwork
 from .bnn import BNN
 from .ensemble import Ensemble
-
-__all__ = ["BNN", "SNGP", "AllLayersBNN", "Ensemble", "Predictor", "SWAGNetwork"]

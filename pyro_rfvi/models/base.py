@@ -2,6 +2,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from types import EllipsisType
 from typing import Any, Self
@@ -10,15 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration import Calibration
-from ..data import Batches, Data, Inputs, InputSpec, PerRow, Preprocess, as_batches
+from ..data import Batches, Data, Inputs, InputSpec, PerRow, Preprocess, as_batches, check_positive
 from ..data.copies import Tally
-from ..data.limits import check_positive
 from ..data.per_row import as_groups, as_weights, listed
 from ..likelihoods import Likelihood
 from ..novelty import InDistribution, Score
 from ..novelty.base import checked_score
 from ..predictions import Prediction
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from . import format_1
 from .export import PlainPredictor, fix_flag
 from .record import Record
@@ -73,13 +73,14 @@ class Predictor(nn.Module):
         self.input_spec = replace(self.input_spec, **changes)
         return self
 
-    def predict(self, x: Data, *, batch_size: int | None = None) -> Prediction:
+    def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Prediction:
         """The predictive distribution for x: a tensor, an array, a mapping, PIL images, a Dataset or a DataLoader.
 
         The answer is a `Prediction` of the likelihood's kind. It is the same on every call, and from any thread.
-        A DataLoader is read without its shuffling and `drop_last`.
+        A DataLoader is read without its shuffling and `drop_last`. An ensemble passes `options`, such as `samples=`,
+        to each member.
         """
-        return self._predict(x, self.raw_prediction, batch_size)
+        return self._predict(x, partial(self.raw_prediction, **options), batch_size)
 
     @torch.no_grad()
     def predictor(self) -> PlainPredictor:

@@ -21,7 +21,7 @@ from ..networks import cut_head
 from ..predictions import Prediction
 from ..priors import Prior
 from ..priors.weight import weight_prior_among
-from ..runtime.modes import evaluating
+from ..runtime import evaluating
 from . import sites
 from .base import Predictor
 from .export import FixedHead, fix_flag

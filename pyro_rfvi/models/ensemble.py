@@ -1,12 +1,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data import Data, Inputs
+from ..data import Inputs
 from ..likelihoods import Likelihood
 from ..predictions import Prediction
 from .base import Predictor
@@ -58,10 +57,6 @@ class Ensemble(Predictor):
     @property
     def likelihood(self) -> Any:  # type: ignore[override]
         return self.members[0].likelihood
-
-    def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Prediction:
-        """As `Predictor.predict`. The `options`, such as `samples=`, go to each member."""
-        return self._predict(x, partial(self.raw_prediction, **options), batch_size)
 
     def raw_prediction(self, x: Inputs, channel_stats: bool = False, **options: Any) -> Prediction:
         return self._mixture(x, channel_stats, not self.calibration.fresh, options)

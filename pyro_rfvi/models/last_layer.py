@@ -15,8 +15,7 @@ from ..likelihoods import Likelihood
 from ..networks.standardize import input_like
 from ..novelty.channel_stats import ChannelStats
 from ..predictions import Prediction
-from ..runtime.modes import evaluating
-from ..runtime.precision import FullPrecision
+from ..runtime import FullPrecision, evaluating
 from .base import Predictor
 
 
@@ -44,7 +43,7 @@ class LastLayerNetwork(Predictor, FullPrecision):
         self._follow(next(backbone.parameters(), self.posterior.loc))
 
     @torch.no_grad()
-    def predict(
+    def predict(  # type: ignore[override]
         self, x: Data, *, batch_size: int | None = None, samples: int | None = None, seed: int = 0
     ) -> Prediction:
         """The predictive distribution for x, from one backbone pass; see `Predictor.predict`.

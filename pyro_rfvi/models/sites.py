@@ -13,7 +13,7 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.distributions import register_kl
 
-from ..data.inputs import as_tensor
+from ..data import as_tensor
 from ..likelihoods import Likelihood
 from ..priors.base import Term
 

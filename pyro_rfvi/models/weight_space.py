@@ -11,7 +11,7 @@ from ..data import Inputs
 from ..distributions import Head
 from ..priors import Prior, WeightPrior
 from ..priors.weight import weight_prior_among
-from ..runtime.modes import evaluating, seeded
+from ..runtime import evaluating, seeded
 from . import sites
 from .pyro_network import PyroNetwork
 from .training_pass import points_of, training_features

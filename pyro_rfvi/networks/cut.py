@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Inputs, inputs
-from ..runtime.modes import evaluating, seeded
-from ..runtime.precision import converted
+from ..runtime import converted, evaluating, seeded
 from .hooks import hooked
 
 _REMEDY = "Make the network end in one nn.Linear, or pass its feature extractor to BNN(backbone, num_features=...)."

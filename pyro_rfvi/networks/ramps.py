@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..runtime.precision import FullPrecision
+from ..runtime import FullPrecision
 
 
 class Ramps(FullPrecision):

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..runtime.precision import FullPrecision, converted
+from ..runtime import FullPrecision, converted
 
 
 class Standardize(FullPrecision):

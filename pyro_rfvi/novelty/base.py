@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..likelihoods import Likelihood
 from ..predictions import Classification, Prediction
-from ..runtime.fitted import Configured
+from ..runtime import Configured
 from .density import FeatureDensity
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.fitted import Configured
+from ..runtime import Configured
 from ..runtime.modes import briefly_locked
 from ..runtime.private import is_compiled
 

@@ -5,7 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..runtime.fitted import Fitted
+from ..runtime import Fitted
 
 
 class FeatureDensity(Fitted):

@@ -3,14 +3,3 @@
 from .base import HeldOutScores, Prediction
 from .classes import Classification, ClassPrediction, LabelPrediction
 from .values import CountPrediction, RealPrediction, ValuePrediction
-
-__all__ = [
-    "ClassPrediction",
-    "Classification",
-    "CountPrediction",
-    "HeldOutScores",
-    "LabelPrediction",
-    "Prediction",
-    "RealPrediction",
-    "ValuePrediction",
-]

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..data.targets import as_columns, check_labels
+from ..data import as_columns, check_labels
 from .base import Prediction, check_probability, conformal_quantile
 
 NUM_DRAWS = 32

@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..data.targets import as_columns, check_counts, check_finite
-from ..runtime.precision import in_float64
+from ..data import as_columns, check_counts, check_finite
+from ..runtime import in_float64
 from .base import Prediction, check_probability
 
 MAX_LOG_RATE = 35.0

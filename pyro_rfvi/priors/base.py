@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
@@ -12,9 +11,9 @@ from torch.distributions import kl_divergence
 
 from ..contexts import Batch, Context, Points
 from ..distributions import Head
-from ..runtime import distributed
+from ..runtime import distributed, settings_of
 from ..runtime.fitted import decode, encode
-from ..runtime.parts import public_attributes
+from ..runtime.parts import apply_settings
 from ..trajectory import Prototypes
 
 KLWeight: TypeAlias = float | Literal["elbo"]
@@ -155,19 +154,16 @@ class Prior(nn.Module, ABC):
 
     def describe(self) -> dict[str, Any]:
         """Its type, its context's type and settings, and its own settings, as JSON can hold them."""
-        context = {"type": type(self.context).__name__, **_settings(self.context)}
-        return {"type": type(self).__name__, "context": context, **_settings(self)}
+        context = {"type": type(self.context).__name__, **settings_of(self.context)}
+        return {"type": type(self).__name__, "context": context, **settings_of(self)}
 
     def get_extra_state(self) -> Tensor:
         """Put `kl_weight` and the other settings in the `state_dict`, the context's too."""
-        return encode({"": _settings(self), "context": _settings(self.context)})
+        return encode({"": settings_of(self), "context": settings_of(self.context)})
 
     def set_extra_state(self, state: Tensor) -> None:
         for path, settings in decode(state).items():
-            part = self.get_submodule(path)
-            for name, value in settings.items():  # JSON has no tuples
-                is_tuple = isinstance(value, list) and not isinstance(getattr(part, name, None), list)
-                setattr(part, name, tuple(value) if is_tuple else value)
+            apply_settings(self.get_submodule(path), settings)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         state_dict.setdefault(prefix + "_extra_state", encode({}))  # version 0.1.0 saved no settings
@@ -186,17 +182,6 @@ class Prior(nn.Module, ABC):
                 "with noisier gradients. It needs torch.distributions.register_kl and an `expand` of its own.",
                 stacklevel=2,
             )
-
-
-def _settings(part: nn.Module) -> dict[str, Any]:
-    """Its public numbers, strings and flat sequences of them."""
-    attributes = {name: v.item() if isinstance(v, np.generic) else v for name, v in public_attributes(part).items()}
-    return {name: value for name, value in attributes.items() if _is_plain(value)}
-
-
-def _is_plain(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(item, int | float | str | None) for item in items)
 
 
 @torch.no_grad()

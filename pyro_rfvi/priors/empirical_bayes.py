@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from ..contexts import Context, Corrupted, Points
-from ..data.limits import check_positive
+from ..data import check_positive
 from ..distributions import joint_normal
 from .base import KLWeight, Prior
 from .frozen_network import Reference

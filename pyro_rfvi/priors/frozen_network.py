@@ -11,7 +11,7 @@ from ..data import Inputs, inputs
 from ..distributions import Head, with_bias
 from ..guides import Point
 from ..networks import cut_head
-from ..runtime.precision import in_float64, moved_to
+from ..runtime import in_float64, moved_to
 from ..runtime.private import BatchNorm
 
 

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from ..contexts import Box, Context, Points
 from ..contexts.base import random_rows
-from ..data import Inputs
-from ..data.inputs import as_tensor
-from ..data.limits import check_positive
+from ..data import Inputs, as_tensor, check_positive
 from ..distributions import joint_normal
-from ..runtime.precision import in_float64, moved_to
+from ..runtime import in_float64, moved_to
 from .base import KLWeight, Prior
 
 

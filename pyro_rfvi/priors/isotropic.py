@@ -1,7 +1,7 @@
 import pyro.distributions as dist
 
 from ..contexts import Context, Corrupted, Points
-from ..data.limits import check_positive
+from ..data import check_positive
 from ..distributions import Head, diagonal_normal
 from .base import KLWeight, Prior
 

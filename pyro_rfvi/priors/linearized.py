@@ -2,7 +2,7 @@ import pyro.distributions as dist
 from torch import nn
 
 from ..contexts import Context, Corrupted, Points
-from ..data.limits import check_positive
+from ..data import check_positive
 from ..distributions import Head, joint_normal
 from .base import KLWeight, Prior
 from .frozen_network import Reference

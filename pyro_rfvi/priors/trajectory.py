@@ -4,7 +4,7 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..contexts import Adversarial, Batch, Context, InputContext, Points
-from ..data.limits import check_positive
+from ..data import check_positive
 from ..distributions import Head, with_bias
 from ..trajectory import Trajectory, TrajectoryNormal
 from .base import KLWeight, Prior

@@ -5,9 +5,9 @@ import pyro.distributions as dist
 from torch import Tensor
 
 from ..contexts import Points
-from ..data.limits import check_positive
+from ..data import check_positive
 from ..distributions import Head, joint_normal, with_bias
-from ..runtime.precision import in_float64, moved_to
+from ..runtime import in_float64, moved_to
 from .base import KLWeight, Prior, Term
 
 

@@ -1,1 +1,6 @@
 """What the process and its devices impose: eval mode, seeds, dtypes and other ranks."""
+
+from .fitted import Configured, Fitted
+from .modes import evaluating, exclusive, seeded
+from .parts import declares, public_attributes, settings_of
+from .precision import FullPrecision, converted, has_float64, in_float64, moved_to

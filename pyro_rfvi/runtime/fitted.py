@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .parts import public_attributes
+from .parts import apply_settings, settings_of
 from .precision import FullPrecision
 
 
@@ -30,27 +30,13 @@ class Fitted(FullPrecision):
 
 
 class Configured(Fitted):
-    """Its `settings` are saved too, so that a change to a default cannot upset what was fitted under the old one."""
-
-    def settings(self) -> dict[str, Any]:
-        """Its public numbers, strings and lists."""
-        return {name: value for name, value in public_attributes(self).items() if _is_plain(value)}
-
-    def unsaved(self) -> list[str]:
-        """The names of its other public attributes that are neither tensors nor modules."""
-        return [name for name, value in public_attributes(self).items() if not _is_plain(value)]
+    """Its settings are saved too, so that a change to a default cannot upset what was fitted under the old one."""
 
     def get_extra_state(self) -> Tensor:
-        return encode(self.settings())
+        return encode(settings_of(self))
 
     def set_extra_state(self, state: Tensor) -> None:
-        vars(self).update(decode(state))
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | None)
+        apply_settings(self, decode(state))
 
 
 def encode(settings: dict[str, Any]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import numpy as np
 from torch import nn
 
 
@@ -17,3 +18,22 @@ def declares(part: object, capability: Literal["recordable", "stackable"]) -> bo
 def public_attributes(module: nn.Module) -> dict[str, Any]:
     """Its settings and the like: all but its weights, buffers, children and mode."""
     return {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
+
+
+def settings_of(part: nn.Module) -> dict[str, Any]:
+    """The public attributes that JSON can hold: numbers, strings, None and sequences of them."""
+    values = {name: v.item() if isinstance(v, np.generic) else v for name, v in public_attributes(part).items()}
+    return {name: value for name, value in values.items() if _is_plain(value)}
+
+
+def apply_settings(part: nn.Module, settings: dict[str, Any]) -> None:
+    """Undo `settings_of` and a trip through JSON, which has no tuples."""
+    for name, value in settings.items():
+        is_tuple = isinstance(value, list) and isinstance(getattr(part, name, None), tuple)
+        setattr(part, name, tuple(value) if is_tuple else value)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)

@@ -3,5 +3,3 @@
 from .atomic import PathLike
 from .model_file import read_model, write_model
 from .models import Networks, name_among
-
-__all__ = ["Networks", "PathLike", "name_among", "read_model", "write_model"]

@@ -81,9 +81,7 @@ def _plan(network: nn.Module) -> dict[str, Any] | None:
         return None
     import timm
 
-    tagged = (
-        f"{config['architecture']}.{config.get('tag')}"  # not the name that it was fetched by, which may be a hub's
-    )
+    tagged = f"{config['architecture']}.{config.get('tag')}"  # the name that it was fetched by may be a hub's
     name = tagged if tagged in timm.list_pretrained() else config["architecture"]
     return {"timm": name, "outputs": getattr(network, "num_classes", 0)}
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..novelty import Score
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from . import backbones, models, state
 from .container import MALFORMED, Format, PathLike
 

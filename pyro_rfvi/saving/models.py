@@ -11,6 +11,7 @@ from ..data import InputSpec
 from ..data.images import Preprocessing
 from ..models import BNN, Ensemble, Predictor, format_1
 from ..novelty.base import Score, checked_score
+from ..runtime import public_attributes, settings_of
 from . import backbones
 
 Networks: TypeAlias = nn.Module | Sequence[nn.Module] | None
@@ -27,7 +28,8 @@ def describe(model: nn.Module) -> dict[str, Any]:
             f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
             "set it to None before saving, and set it again after loading."
         )
-    if unsaved := model.calibration.novelty.unsaved():
+    score = model.calibration.novelty
+    if unsaved := sorted(public_attributes(score).keys() - settings_of(score).keys()):
         raise TypeError(f"A file cannot hold the novelty score's {unsaved[0]!r}: use tensors or numbers instead.")
     notes = {name: getattr(model, name) for name in (*_NOTES, "recipe")} | {"inputs": asdict(model.input_spec)}
     notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)

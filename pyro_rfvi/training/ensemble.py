@@ -10,7 +10,7 @@ from torch import nn
 
 from ..data import Data
 from ..models import Ensemble
-from ..runtime.modes import seeded
+from ..runtime import seeded
 from ..saving import PathLike
 from .folds import calibrate_on_folds, on_fold
 from .options import Options

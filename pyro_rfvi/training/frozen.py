@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..data import Examples, copies
-from ..data.examples import Tensors
+from ..data import Examples, Tensors, copies
 from ..likelihoods import Gaussian
 from ..models import BNN, Predictor
-from ..runtime import distributed
-from ..runtime.modes import seeded
+from ..runtime import distributed, seeded
 from ..runtime.private import DropoutNd, NormBase
 from .splits import Splits
 
@@ -53,10 +51,8 @@ class _CachedSplits(Splits):
 
     def _fit_calibration(self, model: Predictor, held_out: Examples, widen: float) -> None:
         (raw, y), (sample, sample_y) = model.read(held_out.data), model.read(self.sample.data)
-        raw, sample = (
-            replace(raw, channel_stats=self.validation_stats),
-            replace(sample, channel_stats=self.sample_stats),
-        )
+        raw = replace(raw, channel_stats=self.validation_stats)
+        sample = replace(sample, channel_stats=self.sample_stats)
         groups = copies.blocks(held_out) if held_out.groups is None else held_out.groups
         discriminant = model.calibration.with_discriminant
         model.calibrate_on(raw, y, (sample, sample_y), None, discriminant, held_out.weights, groups, widen)

@@ -10,8 +10,7 @@ from ..data import Inputs
 from ..data.targets import needs_float64, units_of
 from ..models import BNN
 from ..networks.hooks import hooked
-from ..runtime import distributed
-from ..runtime.precision import has_float64
+from ..runtime import distributed, has_float64
 from ..runtime.private import ConvNd
 
 PRECISIONS = ("auto", "float32", "bfloat16")

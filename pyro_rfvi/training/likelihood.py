@@ -4,9 +4,8 @@ import copy
 
 from torch import Tensor
 
-from ..data import Examples
+from ..data import Examples, as_columns, check_labels
 from ..data.limits import MAX_OUTPUTS
-from ..data.targets import as_columns, check_labels
 from ..likelihoods import Categorical, Gaussian, Likelihood
 from ..likelihoods.base import ClassWeight
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..data import Batches, Examples, inputs
+from ..data import Examples, inputs
 from ..likelihoods import Likelihood
 from ..models import BNN
 from .held_out import weighted_nll
@@ -89,5 +89,5 @@ def logistic_path(likelihood: Likelihood, train: Examples, like: Tensor) -> Iter
 
 
 def _features_and_weights(train: Examples) -> tuple[Tensor, Tensor]:
-    features = inputs.collect(Batches(train.data, batch_size=len(train)).unlabelled())
+    features = inputs.collect(train.data.unlabelled())
     return features, torch.ones(len(train), device="cpu") if train.weights is None else train.weights

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data import Data, Examples, Inputs, InputSpec, Preprocess, annotate, inputs, read
-from ..data.limits import MAX_FEATURES, check_limit
+from ..data import Data, Examples, Inputs, InputSpec, Preprocess, annotate, check_limit, inputs, read
+from ..data.limits import MAX_FEATURES
 from ..data.pixels import with_ranges
 from ..likelihoods import Likelihood
 from ..models import BNN, Predictor
 from ..networks import cut_head, from_timm
 from ..novelty.base import checked_score
-from ..runtime import distributed
-from ..runtime.modes import exclusive, seeded
+from ..runtime import distributed, exclusive, seeded
 from ..saving import PathLike
 from . import hardware, warm_start
 from .checkpoint.file import Checkpoint

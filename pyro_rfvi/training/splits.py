@@ -7,9 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..data import Examples, copies
-from ..data.examples import Stream
-from ..data.weights import effective
+from ..data import Examples, Stream, copies, effective
 from ..likelihoods import Likelihood
 from ..models import Predictor
 

@@ -8,8 +8,7 @@ from ..models import BNN
 from ..networks.cut import Tap
 from ..networks.hooks import hooked
 from ..networks.standardize import Standardize
-from ..runtime.modes import evaluating
-from ..runtime.precision import in_float64
+from ..runtime import evaluating, in_float64
 from ..runtime.private import ConvNd, NormBase
 
 LARGE = 8.0

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data import Examples, Inputs
-from ..data.examples import Stream
+from ..data import Examples, Inputs, Stream
 from ..distributions import Head
 from ..models import BNN
 from ..priors import Prior
-from ..runtime import distributed
-from ..runtime.modes import seeded
+from ..runtime import distributed, seeded
 from ..saving import state as module_state
 from ..saving.container import PathLike
 from ..trajectory import Trajectory

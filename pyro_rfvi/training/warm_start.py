@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..data import Examples, Inputs
-from ..data.examples import Stream
+from ..data import Examples, Inputs, Stream
 from ..distributions import Head
 from ..likelihoods import Likelihood
 from ..models import BNN

@@ -3,5 +3,3 @@
 from .normal import TrajectoryNormal
 from .prototypes import Prototypes
 from .recorder import Trajectory
-
-__all__ = ["Prototypes", "Trajectory", "TrajectoryNormal"]

@@ -72,12 +72,12 @@ def test_every_way_to_predict_has_the_true_rates(tmp_path):
         assert_true(probs, x, RARE)
 
 
-@pytest.mark.parametrize("evidence", [False, True])
-def test_a_sampled_networks_predictive_has_the_true_rates(evidence):
-    bnn, x = skewed(RARE, share=not evidence), draw(300, RARE)[0]
+@pytest.mark.parametrize("discriminant", [False, True])
+def test_a_sampled_networks_predictive_has_the_true_rates(discriminant):
+    bnn, x = skewed(RARE, share=not discriminant), draw(300, RARE)[0]
     model = AllLayersBNN(bnn.backbone, 2, bnn.likelihood, 100)
-    model.posterior.loc.data = bnn.posterior.loc.data * (not evidence)
-    model.calibration.with_discriminant = evidence
+    model.posterior.loc.data = bnn.posterior.loc.data * (not discriminant)
+    model.calibration.with_discriminant = discriminant
     model.calibrate(draw(6000, RARE))
     f = Predictive(model.model, guide=model.guide, num_samples=5)(x)["f"]
     assert_true(f.reshape(5, 300, 2).softmax(-1).mean(0), x, RARE)

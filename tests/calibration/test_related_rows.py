@@ -10,7 +10,7 @@ from torch import nn
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import likelihoods, networks
-from pyro_rfvi.data.weights import quantile_table
+from pyro_rfvi.calibration.conformal import quantile_table
 from pyro_rfvi.novelty.density import FeatureDensity
 from pyro_rfvi.predictions.base import conformal_quantile
 from pyro_rfvi.training import prepare

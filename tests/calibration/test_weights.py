@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyro_rfvi import likelihoods, networks
+from pyro_rfvi.calibration.conformal import quantile_table
 from pyro_rfvi.data import Batches
-from pyro_rfvi.data.weights import quantile_table
 from pyro_rfvi.runtime import distributed
 from pyro_rfvi.training import prepare
 from tests.toys import blobs, small_bnn

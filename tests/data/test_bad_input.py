@@ -267,7 +267,7 @@ def test_raw_images_are_standardised_by_channel():
         torch.testing.assert_close(torch.stack([std - 1, mean]), torch.zeros(2, 3), atol=0.1, rtol=0)
 
 
-def test_ordinary_inputs_are_left_alone():
+def test_inputs_of_unit_size_are_left_alone():
     one_hot = torch.eye(40)[torch.arange(96).clamp_max(39)]
     embeddings = nn.functional.normalize(torch.randn(96, 768))
     for x in (X, one_hot, embeddings, torch.rand(96, 20), torch.randn(96, 20).relu(), torch.ones(96, 2)):

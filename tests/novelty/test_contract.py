@@ -9,6 +9,7 @@ from torch import nn
 
 import pyro_rfvi as rfvi
 from pyro_rfvi import BNN, likelihoods, novelty
+from pyro_rfvi.runtime.parts import settings_of
 from tests.toys import blobs, curve, grains, small_bnn, untrained_cnn
 
 
@@ -119,7 +120,7 @@ def test_constants_are_saved_with_the_tables(tmp_path):
     for score in (novelty.Joint(far_weight=1.0), novelty.KNN(k=3)):
         rfvi.save(bnn.calibrate((x, y), novelty=score), tmp_path / "model")
         loaded = rfvi.load(tmp_path / "model")
-        assert loaded.calibration.novelty.settings() == score.settings()
+        assert settings_of(loaded.calibration.novelty) == settings_of(score)
         assert torch.equal(loaded.predict(2 * x).novelty, bnn.predict(2 * x).novelty)
 
 

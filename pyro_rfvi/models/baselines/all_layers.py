@@ -6,12 +6,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from ...data import Inputs, inputs
-from ...data.limits import check_positive
+from ...data import Inputs, check_positive, inputs
 from ...distributions import Head
 from ...guides import AllLayers, MeanField
 from ...likelihoods import Likelihood
-from ...runtime.modes import evaluating
+from ...runtime import evaluating
 from ...runtime.private import NormBase
 from .. import sites
 from ..training_pass import training_features

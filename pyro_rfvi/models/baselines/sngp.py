@@ -6,8 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ...data import Data, Inputs, inputs
-from ...data.limits import check_positive
+from ...data import Data, Inputs, check_positive, inputs
 from ...distributions import Head, with_bias
 from ...guides import Laplace
 from ...likelihoods import Likelihood

@@ -10,12 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data import Examples, inputs
-from ...data.examples import Stream
+from ...data import Examples, Stream, inputs
 from ...models import BNN
-from ...runtime import distributed
-from ...runtime.modes import seeded
-from ...runtime.parts import public_attributes
+from ...runtime import distributed, public_attributes, seeded
 from ...saving import state
 from ...saving.container import to_json
 from ..info import FitInfo

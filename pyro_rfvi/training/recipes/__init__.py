@@ -7,8 +7,6 @@ from . import auto
 from .base import Recipe, Run
 from .papers import RECIPES
 
-__all__ = ["RECIPES", "Recipe", "Run", "resolve"]
-
 
 def resolve(method: str | Recipe, likelihood: Likelihood) -> Recipe:
     """The recipe that a name stands for, for this kind of target."""

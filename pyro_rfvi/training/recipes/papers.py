@@ -16,14 +16,6 @@ def _rfvi(run: Run) -> list[Prior]:
     return [priors.TrajectoryPrior(run.trajectory)]
 
 
-def _isotropic(run: Run) -> list[Prior]:
-    return [priors.IsotropicPrior()]
-
-
-def _linearized(run: Run) -> list[Prior]:
-    return [priors.LinearizedPrior(run.bnn)]
-
-
 def _gp(run: Run) -> list[Prior]:
     batches, y = zip(*run.data.sample.data, strict=True)
     if not (isinstance(first := batches[0], torch.Tensor) and first.is_floating_point()):
@@ -39,20 +31,16 @@ def _empirical_bayes(run: Run) -> list[Prior]:
     return [priors.EmpiricalBayesPrior(run.bnn, context, weight_precision=10.0)]
 
 
-def _weight_space(run: Run) -> list[Prior]:
-    return [priors.WeightPrior()]
-
-
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("map", posterior=guides.Point, on_features=True),
         Recipe("rfvi", _rfvi, switch=0.8, snapshots=5, on_features=True, stackable=True),
-        Recipe("tfvi-isotropic", _isotropic),
-        Recipe("tfvi-linearized", _linearized),
+        Recipe("tfvi-isotropic", lambda run: [priors.IsotropicPrior()]),
+        Recipe("tfvi-linearized", lambda run: [priors.LinearizedPrior(run.bnn)]),
         Recipe("tfvi-gp", _gp),
         Recipe("fseb", _empirical_bayes, posterior=guides.Point, weight_decay=False),
         Recipe("fseb-vi", _empirical_bayes, posterior=guides.Point, weight_decay=False, weight_noise=1e-3),
-        Recipe("wvi-last-layer", _weight_space, on_features=True),
+        Recipe("wvi-last-layer", lambda run: [priors.WeightPrior()], on_features=True),
     )
 }

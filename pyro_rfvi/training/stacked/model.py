@@ -16,7 +16,7 @@ from ...models.bnn import BNN
 from ...models.training_pass import points_of
 from ...networks.cut import Backbone, Tap
 from ...priors import Prior
-from ...runtime.parts import declares
+from ...runtime import declares
 from ...runtime.private import has_hooks
 from ...trajectory import Prototypes
 

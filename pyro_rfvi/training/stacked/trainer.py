@@ -7,12 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...data import Examples
-from ...data.examples import Tensors
+from ...data import Examples, Tensors
 from ...models import BNN
-from ...runtime import distributed
-from ...runtime.modes import seeded
-from ...runtime.parts import declares
+from ...runtime import declares, distributed, seeded
 from ..held_out import HeldOutOutputs
 from ..info import FitInfo
 from ..trainer import Callback, Trainer
