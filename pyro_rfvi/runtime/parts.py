@@ -29,7 +29,7 @@ def settings_of(part: nn.Module) -> dict[str, Any]:
 def apply_settings(part: nn.Module, settings: dict[str, Any]) -> None:
     """Undo `settings_of` and a trip through JSON, which has no tuples."""
     for name, value in settings.items():
-        is_tuple = isinstance(value, list) and isinstance(getattr(part, name, None), tuple)
+        is_tuple = isinstance(value, list) and not isinstance(getattr(part, name, None), list)
         setattr(part, name, tuple(value) if is_tuple else value)
 
 
