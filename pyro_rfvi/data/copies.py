@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from ..runtime import distributed, seeded
 from . import forms, inputs
@@ -153,9 +153,20 @@ def _each_hash(data: Examples) -> Iterator[int]:
     dataset, rows = forms.unwrapped(data.dataset)
     if (stored := _stored(dataset)) is not None:
         return (_hash_bytes(stored(row)) for row in (data.rows if rows is None else rows[data.rows]).tolist())
-    alone = _Alone(data.dataset, data.options["collate_fn"])
-    options: dict[str, Any] = data.options | {"collate_fn": list}
-    return chain.from_iterable(DataLoader(alone, 64, sampler=data.rows.tolist(), **options))
+    options: dict[str, Any] = data.options | {"collate_fn": partial(_hash_examples, data)}
+    return chain.from_iterable(DataLoader(data.rows.tolist(), data.batch_size or 64, **options))
+
+
+def _hash_examples(data: Rows, rows: list[int]) -> list[int]:
+    """Copies must be cropped and padded alike. So each is read from one seed, and a user's collate gets it alone."""
+
+    def example(row: int) -> Any:
+        torch.default_generator.manual_seed(0)
+        return data.dataset[row]
+
+    collate = data.options["collate_fn"]
+    batches = [rows] if getattr(collate, "func", None) is forms.collate else [[row] for row in rows]
+    return [key for batch in batches for key in _hash_rows(forms.unpack(collate([*map(example, batch)]))[0])]
 
 
 def _stored(dataset: Any) -> Callable[[int], bytes] | None:
@@ -168,15 +179,3 @@ def _stored(dataset: Any) -> Callable[[int], bytes] | None:
     if name in ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST"):
         return lambda row: np.asarray(dataset.data[row]).tobytes()
     return None
-
-
-@dataclass(frozen=True)
-class _Alone(Dataset[int]):
-    """The hash of each example in a batch of its own and from one seed, so that copies are padded and cropped alike."""
-
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-
-    def __getitem__(self, row: int) -> int:
-        torch.default_generator.manual_seed(0)
-        return next(_hash_rows(forms.unpack(self.collate([self.dataset[row]]))[0]))
