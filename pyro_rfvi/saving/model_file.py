@@ -1,60 +1,108 @@
-"""The model file. docs/serving.md describes its format."""
+"""The model file's description: a model's structure and notes as JSON, and back. docs/serving.md has the format."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, TypeAlias
 
-import torch
 from torch import nn
 
-from ..novelty import Score
-from ..runtime import seeded
-from . import backbones, models, state
-from .container import MALFORMED, Format, PathLike
+from .. import guides, likelihoods
+from ..data import InputSpec
+from ..data.images import Preprocessing
+from ..models import BNN, Ensemble, Predictor, format_1
+from ..novelty.base import Score, checked_score
+from ..runtime import public_attributes, settings_of
+from . import backbones
+from .container import Format
+
+Networks: TypeAlias = nn.Module | Sequence[nn.Module] | None
 
 FORMAT = Format("pyro-rfvi model", version=2)
 
-
-def write_model(path: PathLike, model: nn.Module, estimator: dict[str, Any] | None = None) -> None:
-    """Write a model, with the description of the `estimator` around it, if any."""
-    with _building():
-        description = models.describe(model)
-    tensors, kinds = state.collect(model)
-    FORMAT.write(path, {"model": description, "tensors": kinds, "estimator": estimator}, tensors)
+_NOTES = ("class_names", "history", "metadata")
+_POSTERIORS = {name: getattr(guides, name) for name in ("Point", "MeanField", "Correlated", "Laplace")}
 
 
-def read_model(path: PathLike, network: models.Networks, novelty: Score | None, wrap: Callable[..., Any]) -> Any:
-    """The model, or `wrap(estimator, model)` if it was written with an estimator."""
-    models.check_networks(network)
-    description, tensors = FORMAT.read(path)
-    try:
-        with _building():
-            model = models.build(description["model"], network, novelty).eval()
-        try:
-            with torch.device("cpu"), torch.inference_mode(False):
-                state.restore(model, tensors, **description["tensors"], assign=True)
-        except RuntimeError as error:
-            raise backbones.Mismatch(str(error).splitlines()[-1].strip(" \t.")[:300]) from error
-        return model if description["estimator"] is None else wrap(description["estimator"], model)
-    except KeyError as error:
-        raise ValueError(f"{path} is damaged, or from a later release: {error} is missing or unknown.") from error
-    except MALFORMED as error:
-        if network is None or not isinstance(error, backbones.Mismatch):
-            raise ValueError(
-                f"{path} is damaged, or from other releases of torch or timm: the model that it describes does not "
-                f"fit ({error}). Copy it again, or call load(path, network)."
-            ) from error
-        raise ValueError(
-            f"The network does not match the saved one: {error}. Pass one that is built like the network given to "
-            "fit or from_network, or like the backbone given to BNN."
-        ) from error
+def describe(model: nn.Module) -> dict[str, Any]:
+    description = {"type": name_among({"BNN": BNN, "Ensemble": Ensemble}, model)}
+    assert isinstance(model, BNN | Ensemble)
+    if not isinstance(model.preprocessing, Preprocessing | None):
+        raise TypeError(
+            f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
+            "set it to None before saving, and set it again after loading."
+        )
+    score = model.calibration.novelty
+    if unsaved := sorted(public_attributes(score).keys() - settings_of(score).keys()):
+        raise TypeError(f"A file cannot hold the novelty score's {unsaved[0]!r}: use tensors or numbers instead.")
+    notes = {name: getattr(model, name) for name in (*_NOTES, "recipe")} | {"inputs": asdict(model.input_spec)}
+    notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)
+    if isinstance(model, Ensemble):
+        return {**description, **notes, "members": [describe(member) for member in model.members]}
+    return {
+        **description,
+        **notes,
+        "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise", "name")},
+        "posterior": name_among(_POSTERIORS, model.posterior),
+        "likelihood": {
+            "type": name_among(_likelihoods(), model.likelihood),
+            "size": model.likelihood.num_functions,
+            "arguments": model.likelihood.config(),
+        },
+        "backbone": backbones.describe(model.backbone),
+    }
 
 
-@contextmanager
-def _building() -> Iterator[None]:
-    """Make new layers on the meta device, where no size costs memory, and leave the caller's random numbers alone.
+def check_networks(network: object) -> None:
+    if isinstance(network, list | tuple):
+        for member in network:
+            check_networks(member)
+    elif isinstance(network, Predictor) or not isinstance(network, nn.Module | None):
+        raise TypeError(f"network must be a plain torch.nn.Module, got a {type(network).__name__}.")
 
-    A loaded model's only tensors are then the file's own, which must have the shapes that were described.
-    """
-    with seeded(0, torch.device("cpu")), torch.device("meta"), torch.inference_mode(False):
-        yield
+
+def build(description: dict[str, Any], network: Networks, novelty: Score | None) -> Predictor:
+    """Undo `describe`, without values for the tensors."""
+    model: Predictor
+    if description["type"] == "Ensemble":
+        members = description["members"]
+        networks = network if isinstance(network, list | tuple) else [network] * len(members)
+        if len(networks) != len(members):
+            raise ValueError(f"Pass one network, or one for each of the {len(members)} members; got {len(networks)}.")
+        model = Ensemble(build(member, own, novelty) for member, own in zip(members, networks, strict=True))
+    elif isinstance(network, Sequence):
+        raise ValueError("The file holds one model, and not an ensemble: pass one network.")
+    else:
+        likelihood = description["likelihood"]
+        model = BNN(
+            backbones.build(description["backbone"], network),
+            likelihood=_likelihoods()[likelihood["type"]](likelihood["size"], **likelihood["arguments"]),
+            posterior=_POSTERIORS[description["posterior"]],
+            **description["arguments"],
+        )
+    for name in _NOTES:
+        setattr(model, name, description[name])
+    model.add_to_recipe(description["recipe"])
+    model.preprocessing = description["preprocessing"] and Preprocessing(**description["preprocessing"])
+    if novelty is not None:
+        model.calibration.choose(checked_score(novelty, model.likelihood))
+    if "inputs" in description:
+        model.input_spec = InputSpec(**description["inputs"])
+    else:
+        format_1.read_description(model, description)
+    return model
+
+
+def name_among(classes: dict[str, type], part: object) -> str:
+    """The name of the part's class. A subclass will not do, since it would come back without its code."""
+    name = type(part).__name__
+    if classes.get(name) is not type(part):
+        raise TypeError(
+            f"Cannot save a {type(part)}: a file holds no code, and here it can name only "
+            f"pyro_rfvi's {', '.join(classes)}. Keep the model's state_dict(), and load that into one that you build."
+        )
+    return name
+
+
+def _likelihoods() -> dict[str, type]:
+    """A file can name each one that the package exports."""
+    return {name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"}
