@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data import Data, as_columns, check_positive
 from ..models import BNN
 from ..priors import Prior
-from .draws import Draws, output_indices, output_names, posterior_draws, prior_draws, read_points
+from .draws import Draws, Query, output_indices, output_names, posterior_draws, prior_draws
 
 DRAWS, MIN_DRAWS = 1000, 100
 MAX_PRODUCTS = 2 * 10**11
@@ -58,13 +58,12 @@ def to_arviz(
         idata = to_arviz(bnn, x, y, prior=bnn.priors[0])
         az.loo(idata)
     """
-    batches, targets = read_points(bnn, x, prior, batch_size, labelled=y is None)
-    size = sum(map(len, batches))
-    observed = as_columns(torch.cat(targets) if y is None else y, bnn.likelihood.width, size)
-    number, kept = _choose_sizes(bnn, size, prior is not None, draws, outputs)
+    query = Query(bnn, x, prior, batch_size, labelled=y is None)
+    observed = as_columns(torch.cat(query.targets) if y is None else y, bnn.likelihood.width, query.size)
+    number, kept = _choose_sizes(bnn, query.size, prior is not None, draws, outputs)
     noise_rows = range(bnn.likelihood.num_functions, bnn.likelihood.num_outputs)
-    posterior = posterior_draws(bnn, batches, number, kept, seed, observed, psi_rows=[*kept, *noise_rows])
-    before = None if prior is None else prior_draws(bnn, prior, batches, number, kept, seed + 1)
+    posterior = posterior_draws(query, number, kept, seed, observed, psi_rows=[*kept, *noise_rows])
+    before = None if prior is None else prior_draws(query, prior, number, kept, seed + 1)
     return _assemble(bnn, kept, observed, posterior, before)
 
 

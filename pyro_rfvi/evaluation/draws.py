@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 from typing import TypeAlias
 
@@ -47,40 +46,36 @@ def function_draws(
 
     :param outputs: the numbers or class names of the K outputs to keep; by default all.
     """
-    batches, _ = read_points(bnn, x, prior, batch_size)
+    query = Query(bnn, x, prior, batch_size)
     kept = output_indices(bnn, range(bnn.likelihood.num_functions) if outputs is None else outputs)
-    if prior is None:
-        return posterior_draws(bnn, batches, draws, kept, seed)["f"]
-    return prior_draws(bnn, prior, batches, draws, kept, seed)["f"]
+    found = posterior_draws(query, draws, kept, seed) if prior is None else prior_draws(query, prior, draws, kept, seed)
+    return found["f"]
 
 
-@dataclass(frozen=True)
-class QueryPoints(Points):
-    """One batch of the inputs: its `rows` among them, and the `shift` that calibration adds to the posterior's f."""
+class Query:
+    """The `size` inputs after one backbone pass, with their `targets` if `labelled`. They are kept if `prior` needs it.
 
-    rows: slice
-    shift: Tensor | float
+    Each of `batches` has its rows among them, its points, and the shift that calibration adds to the posterior's f.
+    """
 
-
-def read_points(
-    bnn: BNN, data: Data, prior: Prior | None, batch_size: int | None, labelled: bool = False
-) -> tuple[list[QueryPoints], list[Tensor]]:
-    """One backbone pass: each batch's points, and its targets if `labelled`. Inputs are kept if `prior` reads them."""
-    if not isinstance(bnn, BNN):
-        raise TypeError(
-            f"Draws of f = Ψh need a BNN, whose only random weights are Ψ, got {type(bnn).__name__}: call its predict "
-            "instead, or of an ensemble pass one of its members."
-        )
-    if not isinstance(prior, Prior | None):
-        raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
-    keep, width = prior is not None and prior.context.has_inputs, bnn.likelihood.num_functions
-    batches, points, targets, start = bnn.batches(data, batch_size), [], [], 0
-    for x, y in batches if labelled else zip(batches.unlabelled(), repeat(None)):
-        h, shift = bnn.features_and_shift(x)
-        points.append(QueryPoints(h, bnn.as_inputs(x) if keep else None, width, slice(start, start + len(h)), shift))
-        targets += [] if y is None else [y]
-        start += len(h)
-    return points, targets
+    def __init__(
+        self, bnn: BNN, data: Data, prior: Prior | None, batch_size: int | None, labelled: bool = False
+    ) -> None:
+        if not isinstance(bnn, BNN):
+            raise TypeError(
+                f"Draws of f = Ψh need a BNN, whose only random weights are Ψ, got {type(bnn).__name__}: call its "
+                "predict instead, or of an ensemble pass one of its members."
+            )
+        if not isinstance(prior, Prior | None):
+            raise TypeError(f"prior must be one prior, such as bnn.priors[0], got {prior!r}.")
+        self.bnn, self.size, self.batches, self.targets = bnn, 0, [], []
+        batches, keep = bnn.batches(data, batch_size), prior is not None and prior.context.has_inputs
+        for x, y in batches if labelled else zip(batches.unlabelled(), repeat(None)):
+            h, shift = bnn.features_and_shift(x)
+            points = Points(h, bnn.as_inputs(x) if keep else None, bnn.likelihood.num_functions)
+            self.batches.append((slice(self.size, self.size + len(h)), points, shift))
+            self.targets += [] if y is None else [y]
+            self.size += len(h)
 
 
 def output_names(bnn: BNN) -> list[str] | list[int]:
@@ -101,47 +96,40 @@ def output_indices(bnn: BNN, outputs: Iterable[int | str]) -> list[int]:
 
 @torch.no_grad()
 def posterior_draws(
-    bnn: BNN,
-    batches: Sequence[QueryPoints],
-    number: int,
-    outputs: Sequence[int],
-    seed: int,
-    y: Tensor | None = None,
-    psi_rows: Sequence[int] = (),
+    query: Query, number: int, outputs: list[int], seed: int, y: Tensor | None = None, psi_rows: Sequence[int] = ()
 ) -> Draws:
     """`number` whole functions f = Ψh, as `Predictive` draws them, and the log likelihood of y (B, D) under each."""
-    head = bnn.calibrated_head()
+    bnn, head = query.bnn, query.bnn.calibrated_head()
     if y is not None:
         bnn.check_likelihood()
         bnn.likelihood.check(y)
-    table = _Table(bnn, number, batches, outputs, bnn.calibration.factors()[0], y, len(psi_rows) * head.loc.shape[1])
+    table = _Table(query, number, outputs, y, len(psi_rows) * head.loc.shape[1])
     psi = head.loc.new_empty(number, len(psi_rows), head.loc.shape[1], device="cpu")
+    scale, longest = bnn.calibration.factors()[0], max(len(points) for _, points, _ in query.batches)
     with seeded(seed, head.loc.device):
-        for draws in _slices(number, max(head.loc.numel(), len(head.loc) * max(map(len, batches)))):
+        for draws in _slices(number, max(head.loc.numel(), len(head.loc) * longest)):
             weights = head.weights().sample(torch.Size([draws.stop - draws.start]))
             psi[draws] = weights[:, list(psi_rows)]
-            for points in batches:
-                table.fill(draws, points.rows, Head(weights).mean(points.features) + points.shift)
+            for rows, points, shift in query.batches:
+                table.fill(draws, rows, Head(weights).mean(points.features) + shift, scale)
     return table.draws | {"psi": psi}
 
 
 @torch.no_grad()
-def prior_draws(
-    bnn: BNN, prior: Prior, batches: Sequence[QueryPoints], number: int, outputs: Sequence[int], seed: int
-) -> Draws:
+def prior_draws(query: Query, prior: Prior, number: int, outputs: list[int], seed: int) -> Draws:
     """`number` draws from p(f): independent at each point for a pointwise prior, and joint within a batch otherwise.
 
     Priors do not act on the noise, so simulated targets have the fitted noise, uncalibrated.
     """
-    head, width = Head(bnn.posterior.loc), bnn.likelihood.num_functions
+    head, width = Head(query.bnn.posterior.loc), query.bnn.likelihood.num_functions
     prior.check(head.first(width))
     prior.to(head.loc)
-    table = _Table(bnn, number, batches, outputs)
+    table = _Table(query, number, outputs)
     with seeded(seed, head.loc.device):
-        for points in batches:
+        for rows, points, _ in query.batches:
             p = prior.distribution(points)
             is_joint = prior.is_joint(p, points)
-            if is_joint and points is batches[0] and len(batches) > 1:
+            if is_joint and rows.start == 0 and rows.stop < query.size:
                 warnings.warn(
                     f"{type(prior).__name__} is joint across points, and is drawn for {len(points)} inputs at a time, "
                     "so each point's draws are right but do not join up between batches: raise batch_size for that.",
@@ -151,7 +139,7 @@ def prior_draws(
             for draws in _slices(number, len(points) * len(head.loc)):
                 f = _sample(p, draws.stop - draws.start).to(noise)
                 f = torch.cat([f.mT if is_joint else f, noise.expand(len(f), -1, -1)], dim=-1)
-                table.fill(draws, points.rows, f)
+                table.fill(draws, rows, f)
     return table.draws
 
 
@@ -159,27 +147,19 @@ class _Table:
     """Keeps what `Draws` needs of the network's outputs, block by block. Nothing else is of the full size."""
 
     def __init__(
-        self,
-        bnn: BNN,
-        number: int,
-        batches: Sequence[QueryPoints],
-        outputs: Sequence[int],
-        scale: Tensor | float = 1.0,
-        y: Tensor | None = None,
-        weights: int = 0,
+        self, query: Query, number: int, outputs: list[int], y: Tensor | None = None, weights: int = 0
     ) -> None:
         check_positive(draws=number)
-        size = batches[-1].rows.stop
-        per_draw = weights + size * (len(outputs) + bnn.likelihood.width * (1 if y is None else 3))
+        self.likelihood = query.bnn.likelihood
+        per_draw = weights + query.size * (len(outputs) + self.likelihood.width * (1 if y is None else 3))
         check_limit(number * per_draw, MAX_DRAWN, "numbers to draw", "ask for fewer draws, inputs or outputs")
-        self.likelihood, self.scale = bnn.likelihood, scale
-        self.shape, self.outputs, self.observed = (number, size), list(outputs), y
+        self.shape, self.outputs, self.observed = (number, query.size), outputs, y
         self.draws: Draws = {}
 
-    def fill(self, draws: slice, rows: slice, f: Tensor) -> None:
-        p: Distribution = self.likelihood.distribution(f, self.scale)
+    def fill(self, draws: slice, rows: slice, f: Tensor, scale: Tensor | float = 1.0) -> None:
+        p: Distribution = self.likelihood.distribution(f, scale)
         p = p.base_dist if isinstance(p, Independent) else p
-        block = {"f": self.likelihood.in_user_units(f, self.scale)[..., self.outputs], "y": _simulate(p)}
+        block = {"f": self.likelihood.in_user_units(f, scale)[..., self.outputs], "y": _simulate(p)}
         if self.observed is not None:
             y = self.observed[rows].to(block["y"])
             block["log_likelihood"] = _log_prob(p, y.reshape(block["y"].shape[1:]))
