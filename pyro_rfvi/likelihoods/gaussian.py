@@ -39,6 +39,8 @@ class Gaussian(Likelihood):
     def __init__(
         self, num_outputs: int = 1, noise: Noise = "learned", *, min_noise: float = 0.0, max_noise: float = math.inf
     ) -> None:
+        if not (noise in ("learned", "input") if isinstance(noise, str) else 0 < noise < math.inf):
+            raise ValueError(f'noise must be a positive number, "learned" or "input", got {noise!r}.')
         super().__init__(num_outputs, num_outputs, 2 * num_outputs if noise == "input" else num_outputs)
         self.register_buffer("shift", torch.zeros(num_outputs))
         self.register_buffer("unit", torch.ones(num_outputs))
@@ -49,15 +51,8 @@ class Gaussian(Likelihood):
         for name, bound in (("min_noise", min_noise), ("max_noise", max_noise)):
             value = torch.tensor(float(bound), dtype=None if 1e-30 < bound < 1e30 else torch.float64)
             self.register_buffer(name, value if 0 < bound < math.inf else None, persistent=False)
-        self.fixed_noise = None
-        if noise == "input":
-            self.log_noise = None
-        elif noise == "learned":
-            self.log_noise = nn.Parameter(torch.zeros(num_outputs))
-        elif not isinstance(noise, str) and 0 < noise < math.inf:
-            self.log_noise, self.fixed_noise = None, float(noise)
-        else:
-            raise ValueError(f'noise must be a positive number, "learned" or "input", got {noise!r}.')
+        self.fixed_noise = None if isinstance(noise, str) else float(noise)
+        self.log_noise = nn.Parameter(torch.zeros(num_outputs)) if noise == "learned" else None
 
     def standardize(self, y: Tensor) -> None:
         """Let the network work in units where the targets y have mean 0 and standard deviation 1."""

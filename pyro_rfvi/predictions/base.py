@@ -94,9 +94,11 @@ class Prediction(ABC):
     @classmethod
     def concatenate(cls, chunks: Sequence[Self]) -> Self:
         """One prediction for all the chunks' inputs."""
-        whole = cls._join(chunks, dim=1, feature_dim=0)
+        if len(chunks) == 1:
+            return chunks[0]
+        features = torch.cat([chunk.features for chunk in chunks])
         stats = [chunk.channel_stats for chunk in chunks if chunk.channel_stats is not None]
-        return replace(whole, channel_stats=torch.cat(stats)) if len(stats) > 1 else whole
+        return cls._join(chunks, dim=1, features=features, channel_stats=torch.cat(stats) if stats else None)
 
     @classmethod
     def mixture(cls, members: Sequence[Self]) -> Self:
@@ -107,27 +109,20 @@ class Prediction(ABC):
         if len(kinds := {type(member).__name__ for member in members}) > 1:
             raise ValueError(f"Only predictions of one kind can be mixed, got {sorted(kinds)}.")
         size = math.lcm(*(len(member.loc) for member in members))  # so that a member with more draws counts no more
-        parts = [member._repeated(size // len(member.loc)) for member in members]
-        return replace(cls._join(parts, dim=0, feature_dim=1), held_out=None)
+        parts = [member for member in members for _ in range(size // len(member.loc))]
+        return cls._join(parts, dim=0, features=torch.cat([member.features for member in members], 1), held_out=None)
 
     @classmethod
-    def _join(cls, parts: Sequence[Self], dim: int, feature_dim: int) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        joined: dict[str, Any] = {
-            name: torch.cat([getattr(part, name) for part in parts], dim) for name in parts[0]._components()
-        }
-        return replace(parts[0], features=torch.cat([part.features for part in parts], feature_dim), **joined)
+    def _join(cls, parts: Sequence[Self], dim: int, **changes: Any) -> Self:
+        for name in parts[0]._components():
+            changes[name] = torch.cat([getattr(part, name) for part in parts], dim)
+        return replace(parts[0], **changes)
 
     def _components(self) -> dict[str, Tensor]:
         """The fields that have the shape (S, B, ...)."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         del values["features"], values["channel_stats"]
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-    def _repeated(self, times: int) -> Self:
-        repeated: dict[str, Any] = {name: value.repeat(times, 1, 1) for name, value in self._components().items()}
-        return replace(self, **repeated)
 
     def to(self, device: torch.device | str) -> Self:
         """This prediction on another device."""
