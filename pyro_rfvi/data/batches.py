@@ -60,7 +60,7 @@ class Batches:
         return batches
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
-        numbers = self._class_numbers()
+        numbers = self.class_numbers()
         for x, y in self._read():
             if y is None:
                 raise TypeError('These data have no targets: pass (x, y) pairs, or mappings with a "labels" key.')
@@ -90,7 +90,7 @@ class Batches:
         """What each process that holds a part of these data found; just `result` if they are all here."""
         return distributed.gather(result) if self.is_shard else [result]
 
-    def _class_numbers(self) -> Tensor | None:
+    def class_numbers(self) -> Tensor | None:
         """The model's number for each of the data's own classes, if both have names and they differ."""
         names = None if self.classes is None else forms.class_names(self.source)
         if self.classes is None or names is None or names == self.classes:

@@ -154,7 +154,7 @@ def _each_hash(data: Examples) -> Iterator[int]:
     if (stored := _stored(dataset)) is not None:
         return (_hash_bytes(stored(row)) for row in (data.rows if rows is None else rows[data.rows]).tolist())
     options: dict[str, Any] = data.options | {"collate_fn": partial(_hash_examples, data)}
-    return chain.from_iterable(DataLoader(data.rows.tolist(), data.batch_size or 64, **options))
+    return chain.from_iterable(DataLoader(data.rows.tolist(), data.batch_size or 64, **options))  # type: ignore[arg-type]
 
 
 def _hash_examples(data: Rows, rows: list[int]) -> list[int]:

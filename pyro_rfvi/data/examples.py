@@ -1,7 +1,7 @@
 """Training data that can be split and shuffled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -136,7 +136,10 @@ class Tensors(Examples):
 
     @property
     def data(self) -> Batches:
-        return Batches((self.x, self.targets) if self.rows is None else _InOrder(self))
+        if self.rows is None:
+            return Batches((self.x, self.targets))
+        size = chunk_size(self.x, on_cpu=inputs.tensors(self.x)[0].is_cpu)
+        return Batches(_Repeatable(partial(self.load, torch.arange(len(self), device="cpu").split(size))))
 
     def subset(self, rows: Tensor) -> Self:
         return self._taking(rows, rows=rows if self.rows is None else self.rows[rows])
@@ -160,18 +163,6 @@ class Tensors(Examples):
         order = order if self.rows is None else self.rows[order]
         for rows, y in zip(order.to(device).split(sizes), targets.split(sizes), strict=True):
             yield inputs.apply(partial(torch.index_select, dim=0, index=rows), self.x), y
-
-
-@dataclass(frozen=True)
-class _InOrder:
-    """A subset's batches, each copied out of the whole as it is read."""
-
-    examples: Tensors
-
-    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
-        x = self.examples.x
-        size = chunk_size(x, on_cpu=inputs.tensors(x)[0].is_cpu)
-        return self.examples.load(torch.arange(len(self.examples), device="cpu").split(size))
 
 
 @dataclass(frozen=True)
@@ -213,7 +204,7 @@ class Stream(Examples):
 
     def sample(self, rows: Tensor) -> Self:
         chosen = torch.zeros(len(self), dtype=torch.bool, device="cpu").index_fill_(0, rows, True)
-        return self._taking(rows, batches=Batches(_Sieve(self.batches, chosen)))
+        return self._taking(rows, batches=Batches(_Repeatable(partial(self._sieve, chosen))))
 
     def num_batches(self, batch_size: int) -> int:
         return self.length
@@ -221,20 +212,20 @@ class Stream(Examples):
     def load(self, batches: Iterable[Tensor]) -> Iterable[tuple[Inputs, Tensor]]:
         return self.batches
 
-
-@dataclass(frozen=True)
-class _Sieve:
-    """The rows of a stream at the places where `chosen` is true."""
-
-    batches: Batches
-    chosen: Tensor
-
-    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+    def _sieve(self, chosen: Tensor) -> Iterator[tuple[Inputs, Tensor]]:
         start = 0
         for x, y in self.batches:
-            rows = self.chosen[start : start + len(y)].nonzero().squeeze(1)
+            rows = chosen[start : start + len(y)].nonzero().squeeze(1)
             start += len(y)
             yield inputs.take(x, rows), y[rows]
+
+
+@dataclass(frozen=True)
+class _Repeatable:
+    start: Callable[[], Iterator[tuple[Inputs, Tensor]]]
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        return self.start()
 
 
 def _resample(weights: Tensor, offset: float) -> Tensor:

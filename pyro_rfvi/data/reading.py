@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import data as torch_data
+from torch.utils.data import DistributedSampler, SequentialSampler, SubsetRandomSampler
 
 from ..runtime import distributed
 from . import forms, inputs
@@ -29,14 +30,11 @@ def read(
 
     :param like: training examples, whose columns these must have and whose classes theirs are matched to by name.
     """
-    batches, names = (
-        Batches(data, preprocess, batch_size, None if like is None else like.classes),
-        forms.class_names(data),
-    )
-    InputSpec(columns=None if like is None else like.columns).check_columns(batches.columns)
-    is_renumbered = batches.classes is not None and names not in (None, batches.classes)
-    examples = _stream(batches) if is_renumbered else _examples(batches)
-    return replace(examples, columns=batches.columns, classes=batches.classes or names)
+    columns, classes = (None, None) if like is None else (like.columns, like.classes)
+    batches = Batches(data, preprocess, batch_size, classes)
+    InputSpec(columns=columns).check_columns(batches.columns)
+    examples = _examples(batches) if batches.class_numbers() is None else _stream(batches)
+    return replace(examples, columns=batches.columns, classes=classes or forms.class_names(data))
 
 
 def annotate(data: Examples, groups: PerRow | None, sample_weight: PerRow | None) -> Examples:
@@ -111,11 +109,7 @@ def _reads_every_row_once(loader: torch_data.DataLoader[Any]) -> bool:
         return False
     if type(sampler) is torch_data.RandomSampler:
         return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-    return type(sampler) in (
-        torch_data.SequentialSampler,
-        torch_data.SubsetRandomSampler,
-        torch_data.DistributedSampler,
-    )
+    return type(sampler) in (SequentialSampler, SubsetRandomSampler, DistributedSampler)
 
 
 def _rows(dataset: Any, rows: Tensor | None, batch_size: int | None, options: dict[str, Any]) -> Rows:

@@ -17,3 +17,14 @@ def test_a_table_is_read_a_few_columns_at_a_time(max_cells, has_amount, monkeypa
     monkeypatch.setattr(inputs, "collect", lambda parts: sizes.append((table := collect(parts)).numel()) or table)
     assert len(copies.blocks(data).unique()) == (len(x.unique(dim=0)) if has_amount else 400)
     assert 0 < max(sizes) <= max(max_cells, 400)
+
+
+def test_augmented_copies_are_found_across_batches():
+    class Jittered(torch.utils.data.Dataset):
+        def __len__(self):
+            return 150
+
+        def __getitem__(self, row):
+            return row % 70 + torch.randn(3), 0
+
+    assert copies.blocks(read(Jittered())).tolist() == [row % 70 for row in range(150)]

@@ -155,3 +155,10 @@ def test_a_dataset_is_read_whatever_the_default_device():
     with torch.device("meta"):
         assert torch.equal(Batches(data.Subset(DATASET, range(50))).targets(), Y)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("given", [(X, Y), data.Subset(DATASET, range(50)), loader(8)])
+def test_a_negative_batch_size_is_named(given):
+    for read in (small_bnn().predict, partial(rfvi.fit, rfvi.networks.mlp(4, 3))):
+        with pytest.raises(ValueError, match="batch_size must be at least 1"):
+            read(given, batch_size=-1)
