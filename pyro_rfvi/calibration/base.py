@@ -1,4 +1,6 @@
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 from weakref import WeakSet
 
 import torch
@@ -58,7 +60,7 @@ class Calibration(Configured):
         """Take a score that is still to be fitted or loaded."""
         self.expire()
         with self.fresh.device:
-            self.conformal = ConformalTables(novelty).to(self.scaling.scale)
+            self.conformal = ConformalTables(copy.deepcopy(novelty)).to(self.scaling.scale)
 
     def expire(self) -> None:
         self.fresh.fill_(False)
@@ -85,7 +87,7 @@ class Calibration(Configured):
         p, familiar, blocks = data.raw[: len(y)], data.raw[len(y) :], data.blocks
         weights = torch.ones(len(y), dtype=torch.float64, device="cpu") if weights is None else weights
         with p.loc.device:
-            lda, scaling, conformal = Discriminant(), Scaling(), ConformalTables(novelty)
+            lda, scaling, conformal = Discriminant(), Scaling(), ConformalTables(copy.deepcopy(novelty))
         offset = None if skew is None else Offset((skew.mean() - skew).to(p.loc), expected=0.5)
         if discriminant and isinstance(p, ClassPrediction):
             rates = log_rates(data.classes[: len(y)], weights, p.loc.shape[-1]).to(p.loc)
@@ -103,6 +105,11 @@ class Calibration(Configured):
         self.expire()
         self.discriminant, self.scaling, self.conformal = lda, scaling, conformal
         self.fresh.fill_(True)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.conformal.novelty.numel():  # predictions keep hold of a fitted score
+            self.conformal.score = copy.deepcopy(self.novelty)
+        return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "dependents"}

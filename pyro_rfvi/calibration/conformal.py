@@ -1,7 +1,6 @@
 import copy
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +14,7 @@ from ..runtime.fitted import decode, encode
 
 
 class ConformalTables(Fitted):
-    """The held-out examples' sorted `nonconformity` and `novelty` scores, and the `score` that gives the latter.
-
-    Predictions keep hold of the score, so it is copied before any change.
-    """
+    """The held-out examples' sorted `nonconformity` and `novelty` scores, and the `score` that gives the latter."""
 
     def __init__(self, score: Score) -> None:
         super().__init__()
@@ -32,7 +28,6 @@ class ConformalTables(Fitted):
     def fit(self, p: Prediction, y: Tensor, weights: Tensor, data: InDistribution) -> None:
         if isinstance(p, Classification):
             self.nonconformity = quantile_table(p.nonconformity(y), weights, data.blocks)
-        self.score = copy.deepcopy(self.score)
         scores = self.score.fit(p, data)
         if not (isinstance(scores, Tensor) and scores.shape == (len(p),)) or scores.isnan().any():
             raise ValueError(
@@ -52,7 +47,7 @@ class ConformalTables(Fitted):
         return encode({"kind": name, "is_built_in": getattr(novelty, name, None) is type(self.score)})
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Take a new score of the saved kind, before its own state is loaded."""
+        """Take a new score of the saved kind to load into, since predictions keep hold of the present one."""
         saved = decode(state)
         if saved == decode(self.get_extra_state()):
             self.score = copy.deepcopy(self.score)
@@ -67,10 +62,6 @@ class ConformalTables(Fitted):
 
     def _place_score(self, _: Any) -> None:
         self.score.to(self.novelty)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.score = copy.deepcopy(self.score)
-        return super()._apply(fn, recurse)
 
 
 def quantile_table(scores: Tensor, weights: Tensor, blocks: Tensor | None = None) -> Tensor:

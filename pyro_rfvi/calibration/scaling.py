@@ -35,24 +35,24 @@ class Scaling(Fitted):
         self.scale, self.spread, self.offset = torch.ones(()), torch.ones(()), torch.empty(0)
 
     def forward(self, raw: Prediction) -> Prediction:
-        shifted = replace(raw, loc=raw.loc + self.offset) if self.offset.numel() else raw
-        return shifted.rescaled(self.scale, self.spread)
+        return _scaled(raw, self.scale, self.spread, self.offset)
 
     def fit(self, raw: Prediction, y: Tensor, weights: Tensor, offset: Offset | None, widen: float) -> Prediction:
         """Find the most probable factors, multiply both by `widen`, and return `raw` under them."""
         rows = spaced_rows(raw)
         sample, y = raw[rows], y[rows]
 
-        def move_to(point: Point) -> None:
-            self.scale, self.spread = (raw.loc.new_full((), math.exp(log)) for log in point[:2])
-            if offset is not None:
-                self.offset = self.scale * offset.at(point[2])
-
-        def log_prob(point: Point) -> Tensor:
-            move_to(point)
-            return self(sample).log_prob(y)
+        def factors(point: Point) -> tuple[Tensor, Tensor, Tensor]:
+            scale, spread = (raw.loc.new_full((), math.exp(log)) for log in point[:2])
+            return scale, spread, self.offset if offset is None else scale * offset.at(point[2])
 
         stds = (LOG_SCALE_STD, LOG_SPREAD_STD if sample.variance.any() else 0.0, 0.0 if offset is None else OFFSET_STD)
-        move_to(most_probable(log_prob, weights[rows], stds))
-        self.scale, self.spread = widen * self.scale, widen * self.spread
+        best = most_probable(lambda point: _scaled(sample, *factors(point)).log_prob(y), weights[rows], stds)
+        scale, spread, self.offset = factors(best)
+        self.scale, self.spread = widen * scale, widen * spread
         return self(raw)
+
+
+def _scaled(raw: Prediction, scale: Tensor, spread: Tensor, offset: Tensor) -> Prediction:
+    shifted = replace(raw, loc=raw.loc + offset) if offset.numel() else raw
+    return shifted.rescaled(scale, spread)

@@ -15,12 +15,8 @@ from ..likelihoods import Likelihood
 from ..networks.standardize import input_like
 from ..novelty.channel_stats import ChannelStats
 from ..predictions import Prediction
-from ..runtime import FullPrecision, evaluating
+from ..runtime import FullPrecision, evaluating, keeping_precision
 from .base import Predictor
-
-
-class _FullPrecisionParts(FullPrecision, nn.ModuleList):
-    """Modules of any kind, to be cast as `FullPrecision` ones are."""
 
 
 class LastLayerNetwork(Predictor, FullPrecision):
@@ -151,7 +147,8 @@ class LastLayerNetwork(Predictor, FullPrecision):
         """`.half()` and `.bfloat16()` lower the backbone alone."""
         if recurse:
             self.backbone._apply(fn)
-            _FullPrecisionParts(self._precise_parts())._apply(fn)
+            for part in self._precise_parts():
+                part._apply(keeping_precision(fn))
         return super()._apply(fn, recurse=False)
 
     def _precise_parts(self) -> list[nn.Module]:

@@ -3,4 +3,4 @@
 from .fitted import Configured, Fitted
 from .modes import evaluating, exclusive, seeded
 from .parts import declares, public_attributes, settings_of
-from .precision import FullPrecision, converted, has_float64, in_float64, moved_to
+from .precision import FullPrecision, converted, has_float64, in_float64, keeping_precision, moved_to

@@ -1,6 +1,7 @@
 """Keeping the digits that a result needs, in half-precision models and on devices that lack float64."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import torch
@@ -33,11 +34,17 @@ class FullPrecision(nn.Module):
     """
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def convert(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
-                return fn(tensor)
-            target = converted(fn, tensor)
-            tensor = tensor if has_float64(target.device) else tensor.float()
-            return tensor.to(target.device) if target.dtype.itemsize < 4 else fn(tensor)
+        return super()._apply(keeping_precision(fn), recurse)
 
-        return super()._apply(convert, recurse)
+
+def keeping_precision(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`fn` as a `FullPrecision` module applies it. Nested modules wrap it once, since each wrapper calls it twice."""
+    return fn if isinstance(fn, partial) and fn.func is _convert else partial(_convert, fn)
+
+
+def _convert(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return fn(tensor)
+    target = converted(fn, tensor)
+    tensor = tensor if has_float64(target.device) else tensor.float()
+    return tensor.to(target.device) if target.dtype.itemsize < 4 else fn(tensor)
