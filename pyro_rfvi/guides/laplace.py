@@ -1,5 +1,5 @@
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..distributions import Head
 from .point import Point
@@ -12,15 +12,12 @@ class Laplace(Point):
     """
 
     recordable = True
-    scale: Tensor
-    mixing: Tensor
-    gain: Tensor
 
     def __init__(self, num_outputs: int, num_features: int) -> None:
         super().__init__(num_outputs, num_features)
-        self.register_buffer("scale", torch.ones(num_features + 1))
-        self.register_buffer("mixing", torch.eye(num_features + 1))
-        self.register_buffer("gain", torch.ones(num_outputs, 1))
+        self.scale = nn.Buffer(torch.ones(num_features + 1))
+        self.mixing = nn.Buffer(torch.eye(num_features + 1))
+        self.gain = nn.Buffer(torch.ones(num_outputs, 1))
 
     def set_precision(self, precision: Tensor) -> None:
         """Take the inverse of `precision` (H + 1, H + 1), which should be float64, as the covariance."""

@@ -12,20 +12,15 @@ class SWAG(nn.Module):
     The rows of D, `deviations` (K, size), are the last K = `rank` values of θ_i - mean(θ_1, ..., θ_i).
     """
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    deviations: Tensor
-
     def __init__(self, size: int, rank: int = 20) -> None:
         super().__init__()
         if rank < 2:
             raise ValueError(f"rank must be at least 2, got {rank}.")
         self.rank = rank
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.zeros(size))
-        self.register_buffer("deviations", torch.zeros(rank, size))
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean: Tensor = nn.Buffer(torch.zeros(size))
+        self.variance: Tensor = nn.Buffer(torch.zeros(size))
+        self.deviations = nn.Buffer(torch.zeros(rank, size))
 
     @torch.no_grad()
     def record(self, theta: Tensor) -> None:

@@ -63,7 +63,6 @@ class BNN(PyroNetwork):
     """
 
     recordable = True
-    has_outside_likelihood: Tensor
 
     def __init__(
         self,
@@ -82,7 +81,7 @@ class BNN(PyroNetwork):
             raise ValueError(f"Expected weight_noise >= 0, got {weight_noise}.")
         self.weight_noise = weight_noise
         # Whether the last step trained f for a likelihood of the user's, through `latent`.
-        self.register_buffer("has_outside_likelihood", torch.zeros_like(self.bayesian))
+        self.has_outside_likelihood = nn.Buffer(torch.zeros_like(self.bayesian))
 
     def training_model(self, x: Inputs, y: Tensor | None = None, *, observe: bool = True) -> Tensor | Latent:
         """The generative model, for a batch of B of the N examples and each prior's M context points z_i::

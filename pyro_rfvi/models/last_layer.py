@@ -22,8 +22,6 @@ from .base import Predictor
 class LastLayerNetwork(Predictor, FullPrecision):
     """The half of `BNN` that needs no Pyro: x → backbone → h → Ψ → f → likelihood."""
 
-    bayesian: Tensor
-
     def __init__(self, backbone: nn.Module, num_features: int, likelihood: Likelihood, posterior: type[Point]) -> None:
         super().__init__()
         if not isinstance(likelihood, Likelihood):
@@ -35,7 +33,7 @@ class LastLayerNetwork(Predictor, FullPrecision):
         self.backbone, self.num_features, self.likelihood = backbone, num_features, likelihood
         self.channel_stats = ChannelStats(backbone)
         self.posterior = posterior(likelihood.num_outputs, num_features)
-        self.register_buffer("bayesian", torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
+        self.bayesian = nn.Buffer(torch.tensor(False))  # whether predictions use q(Ψ), or only its mean
         self._follow(next(backbone.parameters(), self.posterior.loc))
 
     @torch.no_grad()

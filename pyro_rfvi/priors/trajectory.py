@@ -1,7 +1,7 @@
 from typing import Literal
 
 import pyro.distributions as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..contexts import Adversarial, Batch, Context, InputContext, Points
 from ..data import check_positive
@@ -38,9 +38,6 @@ class TrajectoryPrior(Prior):
     """
 
     recordable = stackable = True
-    means: Tensor
-    weight_mean: Tensor
-    weight_variance: Tensor
 
     def __init__(
         self,
@@ -84,9 +81,9 @@ class TrajectoryPrior(Prior):
         variance = trajectory.weight_variance * std_scale**2
         # The bias's feature is always 1, so this keeps every output's variance above 0 at every point.
         variance[:, -1].clamp_(min=1e-6 * variance.mean().item())
-        self.register_buffer("means", with_bias(prototypes.means))
-        self.register_buffer("weight_mean", trajectory.weight_mean.to(self.means, copy=True))
-        self.register_buffer("weight_variance", variance.to(self.means))
+        self.means = nn.Buffer(with_bias(prototypes.means))
+        self.weight_mean = nn.Buffer(trajectory.weight_mean.to(self.means, copy=True))
+        self.weight_variance = nn.Buffer(variance.to(self.means))
 
     def distribution(self, points: Points) -> TrajectoryNormal:
         return self._at(points.features.detach(), None)

@@ -43,14 +43,12 @@ class RandomFeatures(nn.Module):
     """
 
     recordable = True
-    frequencies: Tensor
-    phases: Tensor
 
     def __init__(self, backbone: nn.Module, num_features: int, size: int, lengthscale: float, amplitude: float) -> None:
         super().__init__()
         self.backbone, self.amplitude = backbone, amplitude
-        self.register_buffer("frequencies", torch.randn(num_features, size) / lengthscale)
-        self.register_buffer("phases", 2 * math.pi * torch.rand(size))
+        self.frequencies: Tensor = nn.Buffer(torch.randn(num_features, size) / lengthscale)
+        self.phases: Tensor = nn.Buffer(2 * math.pi * torch.rand(size))
 
     def forward(self, x: Inputs, /) -> Tensor:
         h = inputs.call(self.backbone, x)
@@ -77,7 +75,6 @@ class SNGP(BNN):
 
     recordable = True
     posterior: Laplace
-    factor: Tensor
 
     def __init__(
         self,
@@ -103,7 +100,7 @@ class SNGP(BNN):
         loc = self.posterior.loc
         features.frequencies, features.phases = features.frequencies.to(loc), features.phases.to(loc)
         self.ridge = ridge
-        self.register_buffer("factor", loc.new_ones(()))
+        self.factor = nn.Buffer(loc.new_ones(()))
         self._set_factor(1.0)
 
     @torch.no_grad()

@@ -15,12 +15,10 @@ class SpectralBound(nn.Module):
     iteration. PyTorch's `spectral_norm` forces σ to be 1, where this leaves a smaller W as it is.
     """
 
-    u: Tensor
-
     def __init__(self, weight: Tensor, bound: float) -> None:
         super().__init__()
         self.bound = bound
-        self.register_buffer("u", weight.new_empty(len(weight)).normal_())
+        self.u = nn.Buffer(weight.new_empty(len(weight)).normal_())
         for _ in range(30):
             self._iterate(weight.flatten(1))
 

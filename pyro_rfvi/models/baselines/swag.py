@@ -23,9 +23,6 @@ class SWAGNetwork(SampledNetwork):
     The sites under `Predictive` are `theta` (the backbone's weights, then those statistics), `psi`, `f` and `y`.
     """
 
-    thetas: Tensor
-    psis: Tensor
-
     def __init__(
         self, backbone: nn.Module, num_features: int, likelihood: Likelihood, *, rank: int = 20, draws: int = 30
     ) -> None:
@@ -40,8 +37,8 @@ class SWAGNetwork(SampledNetwork):
             if isinstance(layer, BatchNorm) and layer.track_running_stats and self.weight_names
         ]
         self.gaussian = SWAG(len(self._iterate()), rank).to(loc)
-        self.register_buffer("thetas", self.own_theta().detach().repeat(draws, 1))
-        self.register_buffer("psis", loc.detach().repeat(draws, 1, 1))
+        self.thetas = nn.Buffer(self.own_theta().detach().repeat(draws, 1))
+        self.psis = nn.Buffer(loc.detach().repeat(draws, 1, 1))
 
     def record(self) -> None:
         """Add the present weights to the Gaussian."""
