@@ -156,10 +156,11 @@ class BNN(PyroNetwork):
         if observe:
             self.check_likelihood()
         h, shift = self.features_and_shift(x)
-        with sites.Origin(self.prefix) as origin:
+        with poutine.trace() as drawn:
             psi = pyro.sample(self.prefix + "psi", weight_prior_among(self.priors).weights(self.posterior.loc))
         f = Head(sites.per_plate(psi)).mean(h)
-        f, scale = (f + shift, self.calibration.factors()[0]) if origin.is_posterior() else (f, 1.0)
+        is_calibrated = sites.is_posterior(self.prefix, drawn.trace)
+        f, scale = (f + shift, self.calibration.factors()[0]) if is_calibrated else (f, 1.0)
         pyro.deterministic(self.prefix + "f", self.likelihood.in_user_units(f, scale), event_dim=2)
         return sites.observe(self.prefix, self.likelihood, f, y, self.num_data, scale) if observe else Latent(f, h)
 
@@ -211,7 +212,7 @@ class BNN(PyroNetwork):
 
         Your likelihood then gives f its meaning, so after training, `predict` and `calibrate` refuse.
         """
-        return self.form().model(x, observe=False)
+        return self.form("model")(x, observe=False)
 
     def joined_guide(self, model: Callable[..., Any], autoguide: Callable[..., Any], *others: "BNN") -> JoinedGuide:
         """A guide for a model of your own that calls `latent`: ours for the network, `autoguide` for the rest.
@@ -271,21 +272,16 @@ class BNN(PyroNetwork):
         yield from (weight for weight in self.backbone.parameters() if weight.requires_grad)
         yield self.posterior.loc
 
-    def _on_backward(self, gradient: Tensor) -> None:
+    def _on_backward(self, gradient: Tensor, is_outside: bool = False) -> None:
         self.calibration.expire()
         self.bayesian.fill_(bool(self.priors))
-        self.has_outside_likelihood.fill_(False)
+        self.has_outside_likelihood.fill_(is_outside)
 
     def _for_outside_likelihood(self, f: Tensor, h: Tensor) -> Latent:
         for value in (f, h):
             if value.requires_grad:
-                value.register_hook(self._on_outside_backward)
+                value.register_hook(partial(self._on_backward, is_outside=True))  # it runs after the guide's hook
         return Latent(sites.per_plate(f), h)
-
-    def _on_outside_backward(self, gradient: Tensor) -> None:
-        """It runs after the guide's `_on_backward`, which was registered first."""
-        self._on_backward(gradient)
-        self.has_outside_likelihood.fill_(True)
 
     def _through(self, head: Head, x: Inputs, channel_stats: bool) -> Prediction:
         self.check_likelihood()

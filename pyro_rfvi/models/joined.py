@@ -39,5 +39,5 @@ class JoinedGuide(nn.Module):
 
     def forward(self, x: Inputs, *args: Any, **kwargs: Any) -> Any:
         for bnn in (self.bnn, *self.others):
-            bnn.form().guide(x)
+            bnn.form("guide")(x)
         return self.auto(x, *args, **kwargs)

@@ -124,9 +124,8 @@ class LastLayerNetwork(Predictor, FullPrecision):
 
     @staticmethod
     def _finite(h: Tensor) -> Tensor:
-        if torch.compiler.is_exporting():  # a traced program cannot branch on values
-            return h
-        if not torch.linalg.vector_norm(h).item() < 1e18:  # larger ones overflow when they are squared
+        # Larger ones overflow when they are squared.
+        if not (torch.compiler.is_exporting() or torch.linalg.vector_norm(h).item() < 1e18):
             raise ValueError("The features are huge or not finite: check the inputs, and whether training diverged.")
         return h
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from pyro import poutine
@@ -16,22 +16,19 @@ from .last_layer import LastLayerNetwork
 from .names import scoped
 from .parameters import register_parameters
 
-
-class Form(NamedTuple):
-    model: Callable[..., Any]
-    guide: Callable[..., Any]
+Role = Literal["model", "guide"]
 
 
 class Program(nn.Module):
     """A network's model or guide as a module, so that `elbo(model, guide).parameters()` finds the parameters."""
 
-    def __init__(self, owner: "PyroNetwork", role: Literal["model", "guide"]) -> None:
+    def __init__(self, owner: "PyroNetwork", role: Role) -> None:
         super().__init__()
         self.owner, self.role = owner, role
         self.__doc__ = (owner.training_model if role == "model" else owner.training_guide).__doc__  # for `help`
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.owner.form(), self.role)(*args, **kwargs)
+        return self.owner.form(self.role)(*args, **kwargs)
 
 
 # Kept here rather than on the owner, where a cycle would keep a deleted model's memory until the next collection.
@@ -71,11 +68,11 @@ class PyroNetwork(LastLayerNetwork, PyroModule):
         """The priors that are not turned off, by position."""
         return {i: prior for i, prior in enumerate(self.priors) if prior.kl_weight != 0}
 
-    def form(self) -> Form:
-        """The methods that `model` and `guide` run now. `Predictive` masks every site, and is known by that."""
+    def form(self, role: Role) -> Callable[..., Any]:
+        """The method that `model` or `guide` runs now. `Predictive` masks every site, and is known by that."""
         if poutine.get_mask() is False:
-            return Form(self.predictive_model, self.predictive_guide)
-        return Form(self.training_model, self.training_guide)
+            return self.predictive_model if role == "model" else self.predictive_guide
+        return self.training_model if role == "model" else self.training_guide
 
     def forward(self, x: Inputs) -> Tensor:
         """The mean outputs (B, Q), as a plain network gives them: logits, log rates, or values in the targets' units.
@@ -97,7 +94,7 @@ class PyroNetwork(LastLayerNetwork, PyroModule):
             raise ValueError(f'name must be a string such as "a", or None, got {name!r}.')
         self.num_data, self.name = num_data, name
 
-    def _program(self, role: Literal["model", "guide"]) -> Program:
+    def _program(self, role: Role) -> Program:
         """The same object for as long as anybody holds it."""
         return _programs.get((id(self), role)) or _programs.setdefault((id(self), role), Program(self, role))
 

@@ -94,20 +94,11 @@ def sample_posterior(prefix: str, q: dist.TorchDistribution) -> None:
     _is_fitted(prefix, True)
 
 
-class Origin(Messenger):
-    """Around the model's site `psi` under `Predictive`: learns where its value came from."""
-
-    is_supplied = False
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-
-    def is_posterior(self) -> bool:
-        """Whether Ψ is from `sample_posterior`. The prior's draws do not ask, and so stay free of the mark."""
-        return self.is_supplied and _is_fitted(self.prefix, False)
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        self.is_supplied = msg["is_observed"] or "is_posterior" in (msg["infer"] or ())
+def is_posterior(prefix: str, drawn: poutine.Trace) -> bool:
+    """Whether the Ψ that was just `drawn` is from `sample_posterior`. The prior's draws stay free of the mark."""
+    *_, site = drawn.nodes.values()  # a reparametrisation's sites come before it
+    is_supplied = site["is_observed"] or "is_posterior" in (site["infer"] or ())
+    return is_supplied and _is_fitted(prefix, False)
 
 
 def _is_fitted(prefix: str, default: bool) -> bool:

@@ -138,11 +138,11 @@ class Prior(nn.Module, ABC):
             kl = kl.gather(-1, worst)
         if self.kl_weight == "elbo":
             return Term(q, p, 1.0, mask)
+        scale: Tensor | float = self.kl_weight * num_data / size
         if self.relative and misfit is not None:
             nll, kl = (distributed.in_step(total, "sum") for total in (size * misfit(), kl.sum(-1, keepdim=True)))
-            ratio = nll.abs().clamp_min(1e-12) / kl.abs().clamp_min(1e-6)
-            return Term(q, p, self.kl_weight * num_data / size * ratio, mask)
-        return Term(q, p, self.kl_weight * num_data / size, mask)
+            scale = scale * (nll.abs().clamp_min(1e-12) / kl.abs().clamp_min(1e-6))
+        return Term(q, p, scale, mask)
 
     def weight_factor(self, weights: Iterable[Tensor]) -> Tensor | None:
         """A log density over all the trainable weights that counts once per data set, if the prior has one."""

@@ -11,6 +11,7 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from torch import Tensor, nn
 
 from ...data import Data, Inputs, inputs
@@ -91,13 +92,13 @@ class SampledNetwork(PyroNetwork):
 
     def _predictive(self, theta: Tensor, p_psi: dist.TorchDistribution, x: Inputs, y: Tensor | None) -> Tensor:
         """Declare the sites `psi`, `f` and `y` for θ (..., size). Calibration applies if the guide gave Ψ."""
-        with sites.Origin(self.prefix) as origin:
+        with poutine.trace() as drawn:
             psi = pyro.sample(self.prefix + "psi", p_psi)
         rows = theta.reshape(theta.shape[:-1].numel(), theta.shape[-1])
         h = torch.stack([self._features_at(row, x) for row in rows])
         f = sites.per_plate(Head(psi).mean(h.reshape(*theta.shape[:-1], *h.shape[1:])))
         scale: Tensor | float = 1.0
-        if origin.is_posterior():
+        if sites.is_posterior(self.prefix, drawn.trace):
             with torch.no_grad():  # the discriminant was fitted to the draws' average features
                 average = self.raw_prediction(x).features if self.calibration.has_discriminant else h[0]
             f, scale = f + self.calibration.shift(average, None), self.calibration.factors()[0]
