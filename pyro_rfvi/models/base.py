@@ -73,6 +73,7 @@ class Predictor(nn.Module):
         self.input_spec = replace(self.input_spec, **changes)
         return self
 
+    @torch.no_grad()
     def predict(self, x: Data, *, batch_size: int | None = None, **options: Any) -> Prediction:
         """The predictive distribution for x: a tensor, an array, a mapping, PIL images, a Dataset or a DataLoader.
 
@@ -209,7 +210,6 @@ class Predictor(nn.Module):
         fix_flag(self.calibration, "fresh", bool(model.calibration.fresh))
         return self
 
-    @torch.no_grad()
     def _predict(self, x: Data, raw_prediction: Callable[..., Prediction], batch_size: int | None) -> Prediction:
         calibration, chunks = self.calibration, self.batches(x, batch_size).unlabelled()
         channel_stats = calibration.reads_channel_stats

@@ -4,7 +4,6 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,6 +17,7 @@ from ...data import Data, Inputs, inputs
 from ...distributions import Head
 from ...predictions import Prediction
 from .. import sites
+from ..base import Predictor
 from ..pyro_network import PyroNetwork
 
 
@@ -62,7 +62,7 @@ class SampledNetwork(PyroNetwork):
 
         :param samples: use only this many of the draws.
         """
-        return self._predict(x, partial(self.raw_prediction, samples=samples), batch_size)
+        return Predictor.predict(self, x, batch_size=batch_size, samples=samples)
 
     def raw_prediction(self, x: Inputs, channel_stats: bool = False, samples: int | None = None) -> Prediction:  # type: ignore[override]
         if samples is not None and not 1 <= samples <= self.num_draws:
