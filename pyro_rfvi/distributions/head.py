@@ -1,5 +1,3 @@
-"""A distribution over the last layer's weights, and the distributions over outputs that follow from it."""
-
 from dataclasses import dataclass, replace
 
 import pyro.distributions as dist

@@ -1,5 +1,3 @@
-"""Keeping context inputs out of BatchNorm's statistics."""
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""A network with a Bayesian last layer, as far as predicting goes."""
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,7 +18,7 @@ from .base import Predictor
 
 
 class LastLayerNetwork(Predictor, FullPrecision):
-    """The half of `BNN` that needs no Pyro: x → backbone → h → Ψ → f → likelihood."""
+    """The half of `BNN` that predicts, and needs no Pyro: x → backbone → h → Ψ → f → likelihood."""
 
     def __init__(self, backbone: nn.Module, num_features: int, likelihood: Likelihood, posterior: type[Point]) -> None:
         super().__init__()

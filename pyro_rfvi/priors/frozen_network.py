@@ -1,5 +1,3 @@
-"""The frozen network on which `LinearizedPrior` and `EmpiricalBayesPrior` rest."""
-
 import copy
 from collections.abc import Callable
 from typing import Any, Self

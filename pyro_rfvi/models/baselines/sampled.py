@@ -1,5 +1,3 @@
-"""Networks whose every layer is random, and which predict by averaging over draws of the weights."""
-
 import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,8 +36,8 @@ def unflatten(vector: Tensor, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
 class SampledNetwork(PyroNetwork):
     """p(y | x) = mean_s p(y | Ψ_s [backbone(x; θ_s), 1]), over the same `num_draws` draws at every call.
 
-    θ is one vector, which stands in for the backbone's `random_tensors`. A prediction's features, which
-    `novelty` reads, are the draws' average.
+    Every layer is random: θ is one vector, which stands in for the backbone's `random_tensors`. A prediction's
+    features, which `novelty` reads, are the draws' average.
     """
 
     num_draws: int
