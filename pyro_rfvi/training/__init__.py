@@ -9,5 +9,6 @@ from .trainer import Trainer
 
 __all__ = ["Recipe", "Trainer", "fit", "fit_ensemble", "prepare"]
 
+spell_out_options(fit, like=fit)
 spell_out_options(prepare, like=fit)
 spell_out_options(fit_ensemble, like=fit)

@@ -1,19 +1,14 @@
 """From a network and data to a calibrated model, in one call."""
 
-from collections.abc import Callable
-from typing import Any, Literal, cast
+from typing import Unpack
 
-import torch
 from torch import nn
 
-from ..data import Data, Inputs, PerRow
-from ..likelihoods.base import ClassWeight, Likelihood
+from ..data import Data
 from ..models import BNN
-from ..novelty import Score
 from ..saving import PathLike
 from .options import Options
 from .prepare import choose_seed, prepare_run
-from .recipes import Recipe
 from .trainer import Callback
 
 
@@ -21,33 +16,11 @@ def fit(
     network: nn.Module | str,
     train: Data,
     *,
-    method: str | Recipe = "auto",
-    epochs: int | None = None,
-    validation: Data | float | None = None,
-    groups: PerRow | None = None,
-    ordered: bool = False,
-    sample_weight: PerRow | None = None,
-    likelihood: Likelihood | None = None,
-    novelty: Score | None = None,
-    class_weight: ClassWeight | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    optimizer: Literal["adamw", "sgd"] = "adamw",
-    weight_decay: float | None = None,
-    clip_norm: float | None = None,
-    accumulate: int = 1,
-    augment: Callable[[Any], Inputs] | None = None,
-    pretrained: bool | None = None,
-    freeze_backbone: bool = False,
-    standardize: bool = True,
-    device: torch.device | str | None = None,
-    precision: str = "auto",
-    compile: bool | str = False,
-    seed: int | None = None,
     calibrate: bool = True,
     progress: bool = True,
     callback: Callback | None = None,
     checkpoint: PathLike | None = None,
+    **options: Unpack[Options],
 ) -> BNN:
     """Train a copy of `network` with a Bayesian last layer, and calibrate it.
 
@@ -91,7 +64,6 @@ def fit(
     :param callback: called after each epoch with the model and that epoch's row of the history.
     :param checkpoint: a folder in which the run is kept as it goes. The same call then resumes it.
     """
-    options = cast(Options, {name: value for name, value in locals().items() if name in Options.__annotations__})
-    options["seed"] = choose_seed(seed, checkpoint)
+    options["seed"] = choose_seed(options.get("seed"), checkpoint)
     run = prepare_run(network, train, options, bool(calibrate)).resume(checkpoint)
     return run.run(progress=progress, callback=callback).finish(calibrate)

@@ -1,10 +1,11 @@
-"""The options that `prepare`, `fit_ensemble` and the baselines share with `fit`, which describes them."""
+"""The options that `fit`, `prepare`, `fit_ensemble` and the baselines share. `fit` describes them."""
 
 import inspect
 import re
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, cast
 
+import numpy as np
 import torch
 
 from ..data import Data, Inputs, PerRow
@@ -54,13 +55,20 @@ DEFAULTS = dict.fromkeys(Options.__annotations__) | Options(
 def with_defaults(options: Options) -> Options:
     if unknown := [name for name in options if name not in DEFAULTS]:
         raise TypeError(f"Got an unexpected keyword argument {unknown[0]!r}: help(fit) lists the options.")
+    if not isinstance(ordered := options.get("ordered", False), bool | np.bool_):
+        raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
+    if not isinstance(pretrained := options.get("pretrained"), bool | np.bool_ | None):
+        raise TypeError(f"pretrained must be True, False or None, got {pretrained!r:.50}: load any weights first.")
     return cast(Options, DEFAULTS | options)
 
 
 def spell_out_options(function: Callable[..., object], like: Callable[..., object]) -> None:
-    """Make `help(function)` list its `**options` one by one, as `like` declares and describes them."""
+    """Make `help(function)` list its `**options` one by one, as `like` describes them."""
     signature, doc = inspect.signature(function), inspect.getdoc(function) or ""
-    options = [parameter for name, parameter in inspect.signature(like).parameters.items() if name in DEFAULTS]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=annotation)
+        for name, annotation in Options.__annotations__.items()
+    ]
     signature = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *options])
     for entry, name in re.findall(r"(\n:param (\w+):.*(?:\n .*)*)", inspect.getdoc(like) or ""):
         if name in signature.parameters and f":param {name}:" not in doc:

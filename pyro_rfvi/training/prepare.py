@@ -76,7 +76,6 @@ def prepare_run(
         shares the BNN's `posterior.loc`, its last layer gets the learning rate of a new one.
     """
     options = with_defaults(options)
-    _check_flags(options["ordered"], options["pretrained"])
     if isinstance(network, str) and options["pretrained"] is None:
         options["pretrained"] = True
     seed = choose_seed(options["seed"])
@@ -203,13 +202,6 @@ def _record(model: BNN, info: FitInfo, network: nn.Module | str, precision: str)
         "columns": model.input_spec.columns,
         "chunk_size": model.input_spec.chunk_size,
     }
-
-
-def _check_flags(ordered: object, pretrained: object) -> None:
-    if not isinstance(ordered, bool | np.bool_):
-        raise TypeError(f"ordered must be True or False, got {ordered!r:.50}: sort the rows by time first.")
-    if not isinstance(pretrained, bool | np.bool_ | None):
-        raise TypeError(f"pretrained must be True, False or None, got {pretrained!r:.50}: load any weights first.")
 
 
 def _open_network(network: nn.Module | str, pretrained: bool | None, train: Data) -> tuple[nn.Module, Preprocess]:
