@@ -1,6 +1,6 @@
 """Linear probes: logistic and ridge regression on fixed features, which early-stopped Adam does not match."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..data import Examples, inputs
 from ..likelihoods import Likelihood
 from ..models import BNN
+from ..runtime import distributed
 from .held_out import weighted_nll
 
 INVERSE_PENALTIES = [4.0**power for power in range(9)]
@@ -20,12 +21,22 @@ ITERATIONS = 30
 MAX_WORK = 2e10
 """The most multiplications in a pass of L-BFGS, or in ridge regression's SVD, for which a probe is worth its time."""
 
-State = Sequence[tuple[Tensor, Tensor]]
-"""Parameters, each with a value."""
+
+@torch.no_grad()
+def offer_probes(bnn: BNN, train: Examples, offer: Callable[[], float]) -> None:
+    """Put each probe into the model in turn, for as long as the loss that `offer` gives falls. Then undo that."""
+    own, previous = [(weight, weight.clone()) for weight in bnn.parameters()], torch.inf
+    for probe in _probes(bnn, train):
+        distributed.copy_from_first([weight.copy_(value) for weight, value in probe])
+        if (loss := offer()) > previous:
+            break
+        previous = loss
+    for weight, value in own:
+        weight.copy_(value)
 
 
-def probes(bnn: BNN, train: Examples) -> Iterator[State]:
-    """States of a model whose inputs are its features, from the most regularised on."""
+def _probes(bnn: BNN, train: Examples) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Parameters with their values, for a model whose inputs are its features, from the most regularised on."""
     likelihood, loc = bnn.likelihood, bnn.posterior.loc
     if likelihood.is_discrete and len(train) * loc.numel() <= MAX_WORK:
         yield from ([(loc, layer)] for layer in logistic_path(likelihood, train, loc))

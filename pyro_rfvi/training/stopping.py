@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..contexts import InputContext
 from ..models import BNN
 from ..runtime.private import NormBase
 
@@ -21,6 +22,10 @@ Adam's steps would stay as large as the first ones until the schedule's distant 
 
 AVERAGE_EVERY, AVERAGE_POWER = 4, 3
 """Every fourth step joins the average, with a weight of about its number cubed: the last sixth counts for half."""
+
+OOD_BONUS = 2.0
+"""A prior at new inputs helps where held-out rows cannot see it, and the more the longer it acts. So its states get
+a bonus, which grows over the usual epochs to this many nats for all the held-out rows together."""
 
 
 @dataclass
@@ -81,7 +86,9 @@ class EarlyStopping:
             swap()
 
     def consider(self, bnn: BNN, loss: float, epoch: int) -> None:
-        """Keep the model's present state if its `loss` is the lowest yet."""
+        """Keep the model's present state if its `loss` is the lowest yet, after any `OOD_BONUS`."""
+        if any(isinstance(prior.context, InputContext) for prior in bnn.priors):
+            loss -= OOD_BONUS * min(epoch / self.usual_epochs, 1)
         if loss < self.best_loss:
             tensors = self._live | dict(bnn.backbone.named_buffers("backbone"))
             self.best = {name: _on_cpu(tensor) for name, tensor in tensors.items()}

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -28,9 +27,8 @@ from .checkpoint.file import Checkpoint
 from .divergence import LossWatch, check_weights
 from .held_out import HeldOutOutputs
 from .info import FitInfo
-from .linear_probe import probes
+from .linear_probe import offer_probes
 from .recipes import Recipe, resolve
-from .selection import Selection
 from .settings import Settings
 from .splits import Splits
 from .steps import PartOfEpoch, Stepper
@@ -240,10 +238,10 @@ class Trainer:
 
     def _run_epoch(self, bar: tqdm) -> dict[str, float]:
         self._begin_epoch()
-        if self.step == 0 and (selection := self._selection()):
+        if self.step == 0 and self.keeps_best:
             self.is_at_rest = False
             with self._seeded(), _unchecked():
-                self._offer_untrained(selection)
+                self._offer_untrained()
         part = self.part = self.part or PartOfEpoch(self.optim.optimizer.param_groups[0]["lr"])
         # Each epoch has its own seeds, so a run that was paused or branched goes on as an unbroken one.
         with self._seeded(self.epoch):
@@ -283,8 +281,11 @@ class Trainer:
         loss = sum(distributed.gather(part.loss)) / self.steps_per_epoch
         distributed.copy_from_first(self.stepped.backbone.buffers())
         row = {"epoch": self.epoch + 1, "phase": 2 if self.stepped.priors else 1, "lr": part.lr, "loss": loss}
-        if selection := self._selection():
-            row |= selection.offer_with_average(self.epoch + 1)
+        if self.keeps_best:
+            row["validation_nll"], own = self._offer(self.epoch + 1)
+            with self.stopping.averaged():
+                distributed.copy_from_first(self.stepped.backbone.buffers())
+                row["stopping_nll"] = min(own, self._offer(self.epoch + 1)[1])
         elif self.step_data.validation is not None:
             row["validation_nll"] = self._nll(self.step_data.validation)
         self.epoch, self.part = self.epoch + 1, None
@@ -293,23 +294,28 @@ class Trainer:
             check_weights(self.stepped, self.step)
         return row
 
-    def _selection(self) -> Selection | None:
-        held_out = self.step_data.validation
-        if held_out is None or not self.keeps_best:
-            return None
-        return Selection(
-            self.stepped, self.stopping, partial(self._outputs, held_out), len(held_out), self.info.calibrate
-        )
+    def _offer(self, epoch: int) -> tuple[float, float]:
+        """Offer the model as it is to early stopping. Return its held-out NLL, and the loss that it was judged by.
 
-    def _offer_untrained(self, selection: Selection) -> None:
+        That is the NLL under the temperature that calibration would give it, if the run is to be calibrated.
+        """
+        held_out = self.step_data.validation
+        assert held_out is not None
+        outputs = self._outputs(held_out)
+        nll = outputs.nll()
+        loss = outputs.tempered_nll(len(held_out)) if self.info.calibrate else nll
+        self.stopping.consider(self.stepped, len(held_out) * loss, epoch)
+        return nll, loss
+
+    def _offer_untrained(self) -> None:
         """Epoch 0's states: a network that fits already, or else linear probes of cached features.
 
         An ensemble's later members get no probes, which would make them all alike.
         """
         if self.info.head_fits:
-            selection.offer(0)
+            self._offer(0)
         elif self.is_cached and not self.info.member:
-            selection.offer_path(probes(self.stepped, self.step_data.train))
+            offer_probes(self.stepped, self.step_data.train, lambda: self._offer(0)[1])
 
     def _add_to_history(self, row: dict[str, float]) -> list[BNN]:
         """Give an epoch's row to the user's models, and return those."""
