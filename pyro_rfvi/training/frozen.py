@@ -28,23 +28,27 @@ def hold_frozen_statistics(network: nn.Module) -> None:
             layer.eval()
 
 
-def cache_features(bnn: BNN, splits: Splits) -> tuple[BNN, Splits]:
-    """A model that shares all but the backbone with `bnn`, and the splits with that backbone's features as inputs."""
+def cache_features(bnn: BNN, splits: Splits, channel_stats: bool = False) -> tuple[BNN, Splits]:
+    """A model that shares all but the backbone with `bnn`, and the splits with that backbone's features as inputs.
+
+    :param channel_stats: whether to keep those of the rows that calibration reads.
+    """
     # The real likelihood joins afterwards, since the constructor would move it to the default device.
     with seeded(0, torch.device("cpu")):
         last = BNN(nn.Identity(), bnn.num_features, Gaussian(), bnn.num_data, weight_noise=bnn.weight_noise)
     last.likelihood, last.posterior, last.calibration = bnn.likelihood, bnn.posterior, bnn.calibration
     last.bayesian, last.has_outside_likelihood = bnn.bayesian, bnn.has_outside_likelihood
-    train, sample_stats = _read(bnn, splits.train, splits.sample_rows)
+    train, sample_stats = _read(bnn, splits.train, splits.sample_rows, channel_stats)
     validation, stats = None, None
     if splits.validation is not None:
-        validation, stats = _read(bnn, splits.validation, torch.arange(len(splits.validation), device="cpu"))
+        rows = torch.arange(len(splits.validation), device="cpu")
+        validation, stats = _read(bnn, splits.validation, rows, channel_stats)
     return last, _CachedSplits(train, validation, splits.sample_rows, stats, sample_stats, objection=splits.objection)
 
 
 @dataclass(frozen=True)
 class _CachedSplits(Splits):
-    """Splits whose inputs are a frozen backbone's features. They keep the channel statistics that calibration reads."""
+    """Splits whose inputs are a frozen backbone's features. They keep any channel statistics for calibration."""
 
     validation_stats: Tensor | None
     sample_stats: Tensor | None
@@ -58,15 +62,15 @@ class _CachedSplits(Splits):
         model.calibrate_on(raw, y, (sample, sample_y), None, discriminant, held_out.weights, groups, widen)
 
 
-def _read(bnn: BNN, examples: Examples, chosen: Tensor) -> tuple[Tensors, Tensor | None]:
-    """The examples with their features as inputs, and the channel statistics of the `chosen` rows, in order."""
+def _read(bnn: BNN, examples: Examples, chosen: Tensor, channel_stats: bool) -> tuple[Tensors, Tensor | None]:
+    """The examples with their features as inputs, and if asked the `chosen` rows' channel statistics, in order."""
     batches = bnn.batches(examples.shard)
     rows = torch.arange(len(examples), device="cpu")
     rows = rows[distributed.rank() :: distributed.world_size()] if batches.is_shard else rows
     wanted = torch.isin(rows, chosen)
     features, targets, all_stats, start = [], [], [], 0
     for x, y in batches:
-        h, stats = bnn.features_and_stats(x, channel_stats=True)
+        h, stats = bnn.features_and_stats(x, channel_stats)
         features.append(h.cpu())
         targets.append(y.cpu())
         if stats is not None:

@@ -58,7 +58,10 @@ class Trainer:
         self.is_cached = self.frozen and recipe.on_features and is_repeatable
         self.bnn = bnn
         self.splits, self.data = splits, splits if self.is_cached else splits.to(bnn.posterior.loc)
-        self.stepped, self.step_data = frozen.cache_features(bnn, splits) if self.is_cached else (bnn, self.data)
+        self._keeps_stats = info.calibrate and self._reads_stats
+        self.stepped, self.step_data = (
+            frozen.cache_features(bnn, splits, self._keeps_stats) if self.is_cached else (bnn, self.data)
+        )
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
         self.switch_step, self.snapshot_steps = recipe.schedule(settings.epochs, self.steps_per_epoch)
         self.stopping = EarlyStopping(settings.epochs)
@@ -88,6 +91,11 @@ class Trainer:
         """Whether the epochs are used up, or an open-ended run is in phase II and has stopped gaining."""
         may_stop = self.settings.open_ended and self.keeps_best and self.step > self.switch_step and self.part is None
         return self.epoch >= self.max_epochs or (may_stop and self.stopping.has_had_enough(self.epoch))
+
+    @property
+    def _reads_stats(self) -> bool:
+        """Whether calibration will read the backbone's channel statistics."""
+        return self.recipe.discriminant or self.bnn.calibration.novelty.reads_channel_stats
 
     def resume(self, folder: PathLike | None) -> Self:
         """Go to where the folder's checkpoint is, if it has one, and keep the run there from now on."""
@@ -151,6 +159,8 @@ class Trainer:
                 f"{recipe.posterior.__name__}: prepare the run with that method, and branch the others from it."
             )
         branch = copy.deepcopy(self)
+        if not self.step:  # a copied scheduler cannot see its optimiser's first step, and would warn
+            branch.optim = self.settings.build_optimizer(branch.stepped, self.num_steps)
         branch.recipe, branch.stepped.weight_noise = recipe, recipe.weight_noise
         branch.switch_step, branch.snapshot_steps = recipe.schedule(self.settings.epochs, self.steps_per_epoch)
         return branch
@@ -163,7 +173,10 @@ class Trainer:
         self.bnn.calibration.with_discriminant = self.recipe.discriminant
         if calibrate:
             with self._seeded():
-                self.step_data.calibrate(self.stepped)
+                if self.is_cached and self._reads_stats and not self._keeps_stats:  # as after a branch
+                    self.splits.calibrate(self.bnn)
+                else:
+                    self.step_data.calibrate(self.stepped)
         self.bnn.add_to_recipe({**self.recipe.describe(self.bnn), **asdict(self.settings), "seed": self.seed})
         return self.bnn.eval()
 

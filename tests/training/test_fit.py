@@ -3,6 +3,7 @@ import inspect
 import pickle
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,13 +16,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import pyro_rfvi as rfvi
-from pyro_rfvi import likelihoods, networks, priors
+from pyro_rfvi import likelihoods, networks, novelty, priors
 from pyro_rfvi.data import reading
+from pyro_rfvi.novelty.channel_stats import ChannelStats
 from pyro_rfvi.training import frozen, prepare, warm_start
 from pyro_rfvi.training.options import DEFAULTS, Options
 from pyro_rfvi.training.recipes import RECIPES
 from pyro_rfvi.training.splits import covering_sample, stratified_split
-from tests.toys import blobs, curve, small_bnn, train
+from tests.toys import blobs, curve, grains, small_bnn, train
 
 QUIET = {"seed": 0, "progress": False, "device": "cpu"}
 
@@ -253,6 +255,32 @@ def test_a_model_on_cached_features_shares_the_users_parts():
         head, _ = frozen.cache_features(run.bnn, run.splits)
     assert head.likelihood is run.bnn.likelihood and head.posterior is run.bnn.posterior
     assert all(tensor.is_cpu for tensor in [*head.parameters(), *head.buffers()])
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "is_read"),
+    [
+        ("rfvi", {}, True),
+        ("auto", {"novelty": novelty.KNN()}, True),
+        ("rfvi", {"novelty": novelty.KNN()}, False),
+        ("auto", {"calibrate": False}, False),
+    ],
+)
+def test_a_frozen_backbone_is_hooked_for_channel_statistics_only_if_they_are_read(method, options, is_read):
+    network = networks.small_cnn(3, image_size=8)
+    with mock.patch.object(ChannelStats, "recording", autospec=True, side_effect=ChannelStats.recording) as recording:
+        fit(network, grains(60), method=method, freeze_backbone=True, epochs=2, **options)
+    assert recording.called == is_read
+
+
+def test_a_branch_finds_the_channel_statistics_that_its_run_did_not_keep():
+    network, x, plain = networks.small_cnn(3, image_size=8), grains(20, 3)[0], RECIPES["map"]
+    options = {"freeze_backbone": True, "novelty": novelty.KNN(), "epochs": 1, "seed": 0, "device": "cpu"}
+    recipe = replace(plain, discriminant=True)
+    branched = prepare(network, grains(300), method=plain, **options).branch(recipe).run().finish()
+    direct = prepare(network, grains(300), method=recipe, **options).run().finish()
+    assert branched.calibration.has_discriminant
+    torch.testing.assert_close(branched.predict(x).probs, direct.predict(x).probs, atol=1e-3, rtol=1e-3)
 
 
 def test_a_backbone_without_weights_still_learns_its_statistics():
