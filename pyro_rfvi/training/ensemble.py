@@ -1,7 +1,6 @@
 """From a network and data to a calibrated ensemble, in one call."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Unpack
@@ -55,10 +54,9 @@ def fit_ensemble(
     def prepared(member: int) -> Trainer:
         if not folds:
             return prepare_run(network, train, options, bool(calibrate), member)
-        whole = prepare_run(network, train, options | {"validation": 0}, member=member)
+        whole = prepare_run(network, train, options | {"validation": 0}, None if calibrate else False, member)
         if calibrate and whole.info.head_fits:
             raise ValueError(SEEN)
-        whole.info = replace(whole.info, calibrate=calibrate)
         return on_fold(whole, member, members, seed)
 
     run = prepared(0)

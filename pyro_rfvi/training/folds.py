@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Examples, copies
+from ..data import Batches, Examples, copies
 from ..models import Ensemble
 from ..predictions import Prediction, RealPrediction
 from .splits import MAX_VALIDATION, Splits, block_strata, stratified_order
@@ -74,12 +74,9 @@ def _deal(sizes: Tensor, count: int) -> Tensor:
 
 def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits], ordered: bool) -> None:
     """Calibrate on the rows that the members held out, and note their NLL in the recipe."""
-    if ordered:
-        splits = splits[:1]
-        raw, y = ensemble.read(splits[0].check_held_out().shard)
-    else:
-        raw, y = _out_of_fold(ensemble, splits)
-    held_out = [split.check_held_out() for split in splits]
+    held_out = [split.check_held_out() for split in (splits[:1] if ordered else splits)]
+    shards = [rows.shard for rows in held_out]
+    raw, y = ensemble.read(shards[0]) if ordered else _out_of_fold(ensemble, shards)
     weights, groups = _as_read(held_out, "weights"), _as_read(held_out, "groups")
     scores = ensemble.calibrate_on(raw, y, weights=weights, groups=groups).calibration(raw).log_prob(y).cpu()
     ensemble.add_to_recipe({"held_out_nll": -float(np.average(scores.double(), weights=weights))})
@@ -91,9 +88,8 @@ def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
     return None if parts[0] is None else torch.cat(parts)
 
 
-def _out_of_fold(ensemble: Ensemble, splits: Sequence[Splits]) -> tuple[Prediction, Tensor]:
+def _out_of_fold(ensemble: Ensemble, held_out: Sequence[Batches]) -> tuple[Prediction, Tensor]:
     """Each held-out row's prediction by the member that never saw it, with all members' features, and the targets."""
-    held_out = [split.check_held_out().shard for split in splits]
     own = Prediction.concatenate(
         [member.read(rows)[0] for member, rows in zip(ensemble.members, held_out, strict=True)]
     )

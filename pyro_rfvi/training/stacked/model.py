@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import pyro.distributions as dist
 import torch
@@ -78,10 +78,6 @@ class StackedBNN(BNN):
     ) -> tuple[Points, dict[int, Points]]:
         width = self.likelihood.num_functions
         return points_of(x, priors, width, lambda rows, _: self.backbone(cast(Tensor, rows).transpose(0, 1)))
-
-    def mean_outputs(self, x: Any) -> Tensor:
-        """From (B, E, D) to (E, B, Q)."""
-        return self.head().mean(self.backbone(x.transpose(0, 1)))
 
 
 class _StackedLikelihood(nn.Module):

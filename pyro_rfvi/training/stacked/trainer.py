@@ -99,8 +99,8 @@ class Together(Trainer):
 
     @torch.no_grad()
     def _outputs(self, examples: Examples) -> HeldOutOutputs:
-        self.bnn.backbone.eval()
-        f, y = zip(*((self.bnn.mean_outputs(x), y) for x, y in examples.data), strict=True)
+        backbone, head = self.bnn.backbone.eval(), self.bnn.head()
+        f, y = zip(*((head.mean(backbone(x.transpose(0, 1))), y) for x, y in examples.data), strict=True)
         return HeldOutOutputs(self.bnn.likelihood, torch.cat(f, dim=1), torch.cat(y), examples.weights)
 
 
