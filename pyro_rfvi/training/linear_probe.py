@@ -1,6 +1,6 @@
 """Linear probes: logistic and ridge regression on fixed features, which early-stopped Adam does not match."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -35,7 +35,7 @@ def offer_probes(bnn: BNN, train: Examples, offer: Callable[[], float]) -> None:
         weight.copy_(value)
 
 
-def _probes(bnn: BNN, train: Examples) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def _probes(bnn: BNN, train: Examples) -> Iterator[Sequence[tuple[Tensor, Tensor]]]:
     """Parameters with their values, for a model whose inputs are its features, from the most regularised on."""
     likelihood, loc = bnn.likelihood, bnn.posterior.loc
     if likelihood.is_discrete and len(train) * loc.numel() <= MAX_WORK:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -100,7 +100,7 @@ class Together(Trainer):
     @torch.no_grad()
     def _outputs(self, examples: Examples) -> HeldOutOutputs:
         backbone, head = self.bnn.backbone.eval(), self.bnn.head()
-        f, y = zip(*((head.mean(backbone(x.transpose(0, 1))), y) for x, y in examples.data), strict=True)
+        f, y = zip(*((head.mean(backbone(cast(Tensor, x).transpose(0, 1))), y) for x, y in examples.data), strict=True)
         return HeldOutOutputs(self.bnn.likelihood, torch.cat(f, dim=1), torch.cat(y), examples.weights)
 
 
