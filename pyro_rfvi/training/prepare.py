@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Unpack
 
 import numpy as np
@@ -12,7 +12,6 @@ from torch import nn
 from ..data import Data, Examples, Inputs, InputSpec, Preprocess, annotate, check_limit, inputs, read
 from ..data.limits import MAX_FEATURES
 from ..data.pixels import with_ranges
-from ..likelihoods import Likelihood
 from ..models import BNN, Predictor
 from ..networks import cut_head, from_timm
 from ..novelty.base import checked_score
@@ -23,7 +22,7 @@ from .checkpoint.file import Checkpoint
 from .info import FitInfo
 from .likelihood import choose_likelihood, outputs_needed
 from .options import Options, with_defaults
-from .recipes import Recipe, resolve
+from .recipes import resolve
 from .settings import Settings, default_damping, default_epochs, default_rates
 from .splits import Splits
 from .standardize import check_normalized, standardize_inputs
@@ -32,22 +31,6 @@ from .trainer import Trainer
 
 Share = int | float | np.number | None
 """A `validation=` that asks for a split of the training data."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """The data and the network, once they are read and checked against each other."""
-
-    data: Examples  # before the split
-    splits: Splits
-    x: Inputs  # a batch from all over the data
-    batch_size: int
-    input_spec: InputSpec
-    preprocessing: Preprocess
-    backbone: nn.Module
-    linear: nn.Linear  # the network's last layer
-    likelihood: Likelihood
-    recipe: Recipe
 
 
 def prepare(
@@ -88,7 +71,7 @@ def prepare_run(
         augment=options["augment"],
     )
     with seeded(info.seed, torch.device("cpu")):  # each step draws from this stream, so their order fixes the results
-        problem = _read_problem(network, train, options, seed)
+        problem = _Problem(network, train, options, seed)
         bnn, info = _build_model(problem, options, info)
         settings = _choose_settings(bnn, problem, options, info)
         precision = hardware.choose_precision(options["precision"], bnn, inputs.take(problem.x, slice(2)))
@@ -113,24 +96,28 @@ def choose_seed(seed: int | None, checkpoint: PathLike | None = None) -> int:
     return distributed.gather(int(seed))[0]
 
 
-def _read_problem(network: nn.Module | str, train: Data, options: Options, seed: int) -> Problem:
-    module, preprocessing = _open_network(network, options["pretrained"], train)
-    data = _read_train(train, preprocessing, options)
-    x = data.first_batch()[0]
-    backbone, linear = _cut_head(module, x)
-    if isinstance(network, str):
-        if options["pretrained"]:
-            check_normalized(x, network)
-        linear = nn.Linear(linear.in_features, outputs_needed(data.targets, data.classes, options["likelihood"]))
-    likelihood = choose_likelihood(options["likelihood"], options["class_weight"], data, linear.out_features)
-    recipe = resolve(options["method"], likelihood)
-    splits = Splits.of(data, _read_validation(data, preprocessing, options), likelihood, seed, options["ordered"])
-    batch_size, chunk_size = _batch_sizes(data, len(splits.train), options)
-    spec = InputSpec(_input_shape(data, splits.validation), data.columns, chunk_size)
-    return Problem(data, splits, x, batch_size, spec, preprocessing, backbone, linear, likelihood, recipe)
+class _Problem:
+    """The data and the network, read and checked against each other."""
+
+    def __init__(self, network: nn.Module | str, train: Data, options: Options, seed: int) -> None:
+        module, self.preprocessing = _open_network(network, options["pretrained"], train)
+        self.data = data = _read_train(train, self.preprocessing, options)  # before the split
+        self.x = data.first_batch()[0]  # from all over the data
+        self.backbone, self.linear = _cut_head(module, self.x)
+        given = options["likelihood"]
+        if isinstance(network, str):
+            if options["pretrained"]:
+                check_normalized(self.x, network)
+            self.linear = nn.Linear(self.linear.in_features, outputs_needed(data.targets, data.classes, given))
+        self.likelihood = choose_likelihood(given, options["class_weight"], data, self.linear.out_features)
+        self.recipe = resolve(options["method"], self.likelihood)
+        validation = _read_validation(data, self.preprocessing, options)
+        self.splits = Splits.of(data, validation, self.likelihood, seed, options["ordered"])
+        self.batch_size, chunk_size = _batch_sizes(data, len(self.splits.train), options)
+        self.input_spec = InputSpec(_input_shape(data, self.splits.validation), data.columns, chunk_size)
 
 
-def _build_model(problem: Problem, options: Options, info: FitInfo) -> tuple[BNN, FitInfo]:
+def _build_model(problem: _Problem, options: Options, info: FitInfo) -> tuple[BNN, FitInfo]:
     """The model as training starts from it, with the same weights in every process, and what its network knows."""
     splits, linear = problem.splits, problem.linear
     guide = {"posterior": problem.recipe.posterior, "weight_noise": problem.recipe.weight_noise}
@@ -149,7 +136,7 @@ def _build_model(problem: Problem, options: Options, info: FitInfo) -> tuple[BNN
     return bnn, info
 
 
-def _choose_settings(bnn: BNN, problem: Problem, options: Options, info: FitInfo) -> Settings:
+def _choose_settings(bnn: BNN, problem: _Problem, options: Options, info: FitInfo) -> Settings:
     epochs, lr, optimizer, decay = options["epochs"], options["lr"], options["optimizer"], options["weight_decay"]
     open_ended = epochs is None
     if epochs is None:
@@ -182,7 +169,7 @@ def _checked_splits(bnn: BNN, splits: Splits, options: Options, info: FitInfo) -
     return replace(splits, objection=warm_start.SEEN) if options["validation"] is None and info.head_fits else splits
 
 
-def _configure(model: BNN, problem: Problem, options: Options, precision: str) -> None:
+def _configure(model: BNN, problem: _Problem, options: Options, precision: str) -> None:
     """Tell the model what its inputs are, which OOD score to fit, and how to run its backbone in training steps."""
     model.preprocessing, model.class_names = problem.preprocessing, problem.data.classes
     model.input_spec = problem.input_spec

@@ -59,9 +59,9 @@ class Trainer:
         self.bnn = bnn
         self.splits, self.data = splits, splits if self.is_cached else splits.to(bnn.posterior.loc)
         self._keeps_stats = info.calibrate and self._reads_stats
-        self.stepped, self.step_data = (
-            frozen.cache_features(bnn, splits, self._keeps_stats) if self.is_cached else (bnn, self.data)
-        )
+        self.stepped, self.step_data = bnn, self.data
+        if self.is_cached:
+            self.stepped, self.step_data = frozen.cache_features(bnn, splits, self._keeps_stats)
         self.steps_per_epoch = splits.train.num_batches(settings.batch_size)
         self.switch_step, self.snapshot_steps = recipe.schedule(settings.epochs, self.steps_per_epoch)
         self.stopping = EarlyStopping(settings.epochs)
