@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ..runtime import distributed, seeded
 from . import forms, inputs
@@ -154,7 +154,15 @@ def _each_hash(data: Examples) -> Iterator[int]:
     if (stored := _stored(dataset)) is not None:
         return (_hash_bytes(stored(row)) for row in (data.rows if rows is None else rows[data.rows]).tolist())
     options: dict[str, Any] = data.options | {"collate_fn": partial(_hash_examples, data)}
+    if options.get("worker_init_fn"):
+        options["worker_init_fn"] = partial(_init_worker, data)
     return chain.from_iterable(DataLoader(data.rows.tolist(), data.batch_size or 64, **options))  # type: ignore[arg-type]
+
+
+def _init_worker(data: Rows, worker: int) -> None:
+    """The user's function may open a file on `get_worker_info().dataset`, which must be theirs and not row numbers."""
+    object.__setattr__(get_worker_info(), "dataset", data.dataset)
+    data.options["worker_init_fn"](worker)
 
 
 def _hash_examples(data: Rows, rows: list[int]) -> list[int]:

@@ -28,3 +28,21 @@ def test_augmented_copies_are_found_across_batches():
             return row % 70 + torch.randn(3), 0
 
     assert copies.blocks(read(Jittered())).tolist() == [row % 70 for row in range(150)]
+
+
+class OpenedByWorker(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return self.x[row], 0
+
+
+def open_in_worker(worker):
+    torch.utils.data.get_worker_info().dataset.x = torch.tensor([[1.0], [2], [1], [3]])
+
+
+@pytest.mark.filterwarnings("ignore:This (DataLoader|process)")
+def test_a_worker_prepares_the_users_own_dataset():
+    loader = torch.utils.data.DataLoader(OpenedByWorker(), 2, num_workers=1, worker_init_fn=open_in_worker)
+    assert copies.blocks(read(loader)).tolist() == [0, 1, 0, 2]
