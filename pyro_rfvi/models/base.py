@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -177,9 +179,9 @@ class Predictor(nn.Module):
         return self.likelihood.skew()
 
     @torch.no_grad()
-    def read(self, data: Data, batch_size: int | None = None) -> tuple[Prediction, Tensor]:
-        """The uncalibrated prediction for labelled data, and their targets."""
-        return self._read(self.batches(data, batch_size), channel_stats=True)
+    def read(self, data: Data, channel_stats: bool = False) -> tuple[Prediction, Tensor]:
+        """The uncalibrated prediction for labelled data, with any `channel_stats` if asked, and their targets."""
+        return self._read(self.batches(data), channel_stats)
 
     def _read(self, batches: Batches, channel_stats: bool, tally: Tally | None = None) -> tuple[Prediction, Tensor]:
         def read(x: Inputs, y: Tensor) -> tuple[Prediction, Tensor]:
@@ -198,14 +200,14 @@ class Predictor(nn.Module):
     def _for_calibration(self, x: Inputs, channel_stats: bool) -> Prediction:
         return self.raw_prediction(x, channel_stats)
 
-    def _snapshot(self) -> "Predictor":
+    def _snapshot(self) -> Predictor:
         """A copy that predicts the same, with no Pyro in it and no branch on a tensor."""
         raise TypeError(
             f"predictor() is for a BNN or an Ensemble of them, and a {type(self).__name__} may predict in its own "
             "way: call its predict instead."
         )
 
-    def _calibrated_like(self, model: "Predictor") -> Self:
+    def _calibrated_like(self, model: Predictor) -> Self:
         self.calibration, self.input_spec = copy.deepcopy(model.calibration), model.input_spec
         fix_flag(self.calibration, "fresh", bool(model.calibration.fresh))
         return self

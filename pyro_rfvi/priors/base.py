@@ -97,8 +97,9 @@ class Prior(nn.Module, ABC):
     def is_joint(self, p: dist.TorchDistribution, points: Points) -> bool:
         """Whether p, this prior's distribution at `points`, is joint across them rather than pointwise."""
         if not isinstance(p, dist.Distribution):
-            got = f"{type(p).__module__}.{type(p).__name__}"
-            raise TypeError(f"{type(self).__name__}.distribution must return one of pyro.distributions, got a {got}.")
+            raise TypeError(
+                f"{type(self).__name__}.distribution must return one of pyro.distributions, got a {type(p)}."
+            )
         size, width = len(points), points.num_outputs
         shape = (tuple(p.batch_shape), tuple(p.event_shape))
         if shape not in (((size,), (width,)), ((width,), (size,))):

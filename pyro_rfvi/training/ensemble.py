@@ -1,5 +1,7 @@
 """From a network and data to a calibrated ensemble, in one call."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path

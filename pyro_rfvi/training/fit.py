@@ -1,5 +1,7 @@
 """From a network and data to a calibrated model, in one call."""
 
+from __future__ import annotations
+
 from typing import Unpack
 
 from torch import nn

@@ -75,8 +75,8 @@ def _deal(sizes: Tensor, count: int) -> Tensor:
 def calibrate_on_folds(ensemble: Ensemble, splits: Sequence[Splits], ordered: bool) -> None:
     """Calibrate on the rows that the members held out, and note their NLL in the recipe."""
     held_out = [split.check_held_out() for split in (splits[:1] if ordered else splits)]
-    shards = [rows.shard for rows in held_out]
-    raw, y = ensemble.read(shards[0]) if ordered else _out_of_fold(ensemble, shards)
+    shards, stats = [rows.shard for rows in held_out], ensemble.calibration.novelty.reads_channel_stats
+    raw, y = ensemble.read(shards[0], stats) if ordered else _out_of_fold(ensemble, shards, stats)
     weights, groups = _as_read(held_out, "weights"), _as_read(held_out, "groups")
     scores = ensemble.calibrate_on(raw, y, weights=weights, groups=groups).calibration(raw).log_prob(y).cpu()
     ensemble.add_to_recipe({"held_out_nll": -float(np.average(scores.double(), weights=weights))})
@@ -88,12 +88,12 @@ def _as_read(held_out: Sequence[Examples], column: str) -> Tensor | None:
     return None if parts[0] is None else torch.cat(parts)
 
 
-def _out_of_fold(ensemble: Ensemble, held_out: Sequence[Batches]) -> tuple[Prediction, Tensor]:
+def _out_of_fold(ensemble: Ensemble, held_out: Sequence[Batches], channel_stats: bool) -> tuple[Prediction, Tensor]:
     """Each held-out row's prediction by the member that never saw it, with all members' features, and the targets."""
     own = Prediction.concatenate(
         [member.read(rows)[0] for member, rows in zip(ensemble.members, held_out, strict=True)]
     )
-    chunks, targets = zip(*map(ensemble.read, held_out), strict=True)
+    chunks, targets = zip(*(ensemble.read(rows, channel_stats) for rows in held_out), strict=True)
     joint, y = Prediction.concatenate(chunks), torch.cat(targets)
     if isinstance(own, RealPrediction):
         allowance = _noise_share(own, joint, y).rsqrt()

@@ -1,5 +1,7 @@
 """The options that `fit`, `prepare`, `fit_ensemble` and the baselines share. `fit` describes them."""
 
+from __future__ import annotations
+
 import inspect
 import re
 from collections.abc import Callable
@@ -66,8 +68,8 @@ def spell_out_options(function: Callable[..., object], like: Callable[..., objec
     """Make `help(function)` list its `**options` one by one, as `like` describes them."""
     signature, doc = inspect.signature(function), inspect.getdoc(function) or ""
     options = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=annotation)
-        for name, annotation in Options.__annotations__.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=hint.__forward_arg__)
+        for name, hint in Options.__annotations__.items()
     ]
     signature = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *options])
     for entry, name in re.findall(r"(\n:param (\w+):.*(?:\n .*)*)", inspect.getdoc(like) or ""):

@@ -1,5 +1,7 @@
 """Turning `fit`'s arguments into a run: first the data, then the model, then the optimiser's settings."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pyro_rfvi as rfvi
-from pyro_rfvi import BNN, likelihoods, novelty
+from pyro_rfvi import BNN, likelihoods, networks, novelty
 from pyro_rfvi.novelty.channel_stats import ChannelStats
 from tests.toys import grains, untrained_cnn
 
@@ -94,3 +94,12 @@ def test_an_ensemble_hooks_its_first_member_alone():
     ensemble, (x, y) = rfvi.Ensemble([untrained_cnn(), untrained_cnn()]), grains(40)
     ensemble.calibrate((x, y))
     assert [hooks_during(member, lambda: ensemble.predict(x)) for member in ensemble.members] == [{1}, {0}]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("score", [novelty.Joint, novelty.KNN])
+def test_folds_are_read_as_the_score_needs(score, ordered):
+    options = {"members": 2, "folds": True, "ordered": ordered, "method": "map", "epochs": 1, "progress": False}
+    ensemble = rfvi.fit_ensemble(networks.small_cnn(3, image_size=8), grains(60), novelty=score(), **options)
+    p = ensemble.predict(grains(9, 1)[0])
+    assert p.novelty.isfinite().all() and (p.channel_stats is not None) == score.reads_channel_stats

@@ -79,7 +79,7 @@ def test_every_methods_prior_makes_it_less_sure_than_map_far_from_the_data(metho
 def test_help_shows_every_option_with_fits_type_and_default_and_one_description(function):
     shown, fits = inspect.signature(function).parameters, inspect.signature(rfvi.fit).parameters
     assert {name: (shown[name].annotation, shown[name].default) for name in DEFAULTS} == {
-        name: (annotation, DEFAULTS[name]) for name, annotation in Options.__annotations__.items()
+        name: (hint.__forward_arg__, DEFAULTS[name]) for name, hint in Options.__annotations__.items()
     }
     assert all(shown[name] == fits[name] for name in ("progress", "callback", "checkpoint") if name in shown)
     assert sorted(re.findall(r":param (\w+):", function.__doc__)) == sorted(shown)

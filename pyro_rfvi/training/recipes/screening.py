@@ -25,7 +25,7 @@ def destructive(corruptions: Sequence[Corruption], bnn: BNN, examples: Examples)
     in-distribution, as when upright stripes turn into level ones and both are classes.
     """
     rows = torch.randperm(len(examples), device="cpu")[:NUM_CLEAN]
-    clean, labels = bnn.read(examples.sample(rows).data)
+    clean, labels = bnn.read(examples.sample(rows).data, channel_stats=True)
     if len(labels) < 2:
         return []
     calibration = Calibration().to(clean.loc)
