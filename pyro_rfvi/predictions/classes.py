@@ -23,8 +23,8 @@ def _log_odds(mean: Tensor, variance: Tensor) -> Tensor:
     This has the probit approximation's slope at 0 and, unlike it, the exact limits mean ∓ variance / 2. Those
     decide the answer when many unlikely classes add up.
     """
-    damping = (PROBIT * variance).add_(1)
-    slope = (2 * PROBIT * mean).div_(damping.sqrt() + damping)
+    damping = torch.ones_like(variance).add_(variance, alpha=PROBIT)
+    slope = torch.zeros_like(mean).addcdiv_(mean, damping.sqrt().add_(damping), value=2 * PROBIT)
     return torch.addcmul(mean, variance, slope.tanh_(), value=-0.5)
 
 
@@ -163,7 +163,7 @@ class ClassPrediction(Classification):
             w = logits.softmax(-1)
             gap = gap - (logits.amax(-1, keepdim=True) - w.amax(-1, keepdim=True).log())  # less logsumexp(logits)
             share = w.square().mul_(variance)
-            rivals = (share.sum(-1, keepdim=True) - share).div_((1 - w).square_().add_(1e-4))
+            rivals = (share.sum(-1, keepdim=True) - share).div_((w - 1).square_().add_(1e-4))
             logits = _log_odds(gap, rivals.add_(variance))
         return logits.unsqueeze(-2)
 
