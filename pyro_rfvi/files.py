@@ -45,6 +45,8 @@ def load(path: PathLike, network: Networks = None, novelty: Score | None = None)
     :param novelty: if the model was calibrated with a score of your own, a new one of its class.
     """
     model_file.check_networks(network)
+    if not isinstance(novelty, Score | None):
+        raise TypeError(f"novelty must be an instance of the score's class, got {novelty!r:.50}.")
     description, tensors = FORMAT.read(path)
     try:
         with _building():
@@ -58,6 +60,8 @@ def load(path: PathLike, network: Networks = None, novelty: Score | None = None)
     except KeyError as error:
         raise ValueError(f"{path} is damaged, or from a later release: {error} is missing or unknown.") from error
     except MALFORMED as error:
+        if isinstance(error, Mismatch) and "conformal.score." in str(error):
+            raise ValueError(f"The novelty score does not fit ({error}): build its layers in __init__.") from error
         if network is None or not isinstance(error, Mismatch):
             raise ValueError(
                 f"{path} is damaged, or from other releases of torch or timm: the model that it describes does not "

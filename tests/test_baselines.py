@@ -90,7 +90,7 @@ def test_predict_is_repeatable_from_threads_and_disturbs_nothing(case):
         answers = list(pool.map(lambda _: model.predict(x).log_prob(y), range(4)))
     assert all(torch.equal(answer, expected) for answer in answers)
     torch.testing.assert_close(model.predict(x[:3], batch_size=2).log_prob(y[:3]), expected[:3], atol=1e-4, rtol=1e-4)
-    assert all(layer.training for layer in model.modules())
+    assert all(layer.training for layer in {*model.modules()} - {*model.calibration.modules()})
     assert same(state, snapshot(model)) and torch.equal(random_state, torch.get_rng_state())
 
 

@@ -1,6 +1,6 @@
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class ConformalTables(Fitted):
 
     def __init__(self, score: Score) -> None:
         super().__init__()
-        self.score = score
+        self.score = score.eval()
         self.novelty, self.nonconformity = torch.empty(0), torch.empty(0)
         self.register_load_state_dict_post_hook(ConformalTables._place_score)
 
@@ -29,10 +29,11 @@ class ConformalTables(Fitted):
         if isinstance(p, Classification):
             self.nonconformity = quantile_table(p.nonconformity(y), weights, data.blocks)
         scores = self.score.fit(p, data)
+        self.score.eval()  # any layers that it has just made
         if not (isinstance(scores, Tensor) and scores.shape == (len(p),)) or scores.isnan().any():
             raise ValueError(
                 f"{type(self.score).__name__}'s fit and forward must return a tensor of shape ({len(p)},) without NaN, "
-                f"a score for each input; got {getattr(scores, 'shape', scores)!s:.50}."
+                f"a score for each input; got a {type(scores).__name__} of shape {getattr(scores, 'shape', '()')}."
             )
         self.novelty = quantile_table(scores.to(p.features), weights, data.blocks)
 
@@ -42,15 +43,19 @@ class ConformalTables(Fitted):
         ranks = torch.arange(1, size + 1, device=scores.device) * len(scores) // (size + 1)
         self.novelty = self.novelty.clamp(min=scores[ranks].to(self.novelty))
 
-    def get_extra_state(self) -> Tensor:
-        name = type(self.score).__name__
-        return encode({"kind": name, "is_built_in": getattr(novelty, name, None) is type(self.score)})
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
 
-    def set_extra_state(self, state: Tensor) -> None:
+    def get_extra_state(self) -> Tensor | tuple[Tensor, dict[str, Any]]:
+        kind, pickled = encode(_kind_of(self.score)), self.score.pickled()
+        return (kind, pickled) if pickled and self.novelty.numel() else kind
+
+    def set_extra_state(self, state: Tensor | tuple[Tensor, dict[str, Any]]) -> None:
         """Take a new score of the saved kind to load into, since predictions keep hold of the present one."""
-        saved = decode(state)
-        if saved == decode(self.get_extra_state()):
+        kind, pickled = (state, {}) if isinstance(state, Tensor) else state
+        if (saved := decode(kind)) == _kind_of(self.score):
             self.score = copy.deepcopy(self.score)
+            vars(self.score).update(pickled)
         elif saved["is_built_in"] and saved["kind"] in novelty.__all__:
             with self.novelty.device:
                 self.score = getattr(novelty, saved["kind"])().to(self.novelty)
@@ -62,6 +67,11 @@ class ConformalTables(Fitted):
 
     def _place_score(self, _: Any) -> None:
         self.score.to(self.novelty)
+
+
+def _kind_of(score: Score) -> dict[str, Any]:
+    name = type(score).__name__
+    return {"kind": name, "is_built_in": getattr(novelty, name, None) is type(score)}
 
 
 def quantile_table(scores: Tensor, weights: Tensor, blocks: Tensor | None = None) -> Tensor:

@@ -84,25 +84,27 @@ class BNN(PyroNetwork):
         self.has_outside_likelihood = nn.Buffer(torch.zeros_like(self.bayesian))
 
     def training_model(self, x: Inputs, y: Tensor | None = None, *, observe: bool = True) -> Tensor | Latent:
-        """The generative model, for a batch of B of the N examples and each prior's M context points z_i::
+        """`model(x, y=None)`, for a batch of B of the N examples and each prior's M context points z_i::
 
             h           = backbone(x)                  (B, H)
-            f           = Ψ [h, 1]                     (B, Q)
+            f           = Ψ [h, 1]                     (B, Q), with Ψ from the guide's q
             f_context_i ~ p_i(f(z_i))                  in the plate context_i, scaled by λ_i N / M
             y           ~ likelihood(f)                in the plate data, scaled by N / B
 
-        A prior in weight space has the site `psi` instead, and one with a factor over all weights adds `weights_i`.
+        The priors are on values of the function, so y depends on `f_context_i` only through the Ψ that they share.
+        A `kl_weight` of "elbo" has the scale 1, and a relative one is set at each step. A prior in weight space has
+        the site `psi` instead, and one with a factor over all weights adds `weights_i`.
 
         The backbone runs once a step, in the guide, whose site `h` carries the step's distributions to the model:
         q(f), and each prior's q and p. `h` and `f` add nothing to the ELBO, and take the guide's values. Run alone,
-        the model computes them itself, with Ψ from q. Under `Predictive`, `predictive_model` runs instead.
+        the model computes them itself. Under `Predictive`, `predictive_model` runs instead.
 
         :param observe: False stops before `y`, for `latent`.
         """
         x, prefix, loc = self.as_inputs(x), self.prefix, self.posterior.loc
-        with sites.Receiver(lambda: self._step(x, None, is_training=False)) as guide:
-            h = pyro.sample(prefix + "h", Computed(guide.features, loc, (inputs.count(x), self.num_features)))
-        _, q_f, terms = guide.step()
+        with sites.Receiver(lambda: self._step(x, None, is_training=False)) as shared:
+            h = pyro.sample(prefix + "h", Computed(shared.features, loc, (inputs.count(x), self.num_features)))
+        _, q_f, terms = shared.step()
         f = pyro.sample(prefix + "f", Computed(q_f.rsample, h, q_f.shape()))
 
         for i, term in terms.items():
@@ -123,7 +125,10 @@ class BNN(PyroNetwork):
             return pyro.sample(prefix + "y", self.likelihood.distribution(f), obs=y)
 
     def training_guide(self, x: Inputs, y: Tensor | None = None) -> None:
-        """q(Ψ), as the distributions that it gives f at the batch and at each context. Only a relative λ reads y."""
+        """`guide(x, y=None)`: what q(Ψ) gives `f` and each `f_context_i`, in the model's plates and scales.
+
+        Only a relative λ reads y.
+        """
         if y is None and torch.is_grad_enabled() and any(prior.relative for prior in self.priors):
             raise ValueError("A relative kl_weight needs y under the BNN's own likelihood: pass y, or use a number.")
         inputs.check_step(x)

@@ -1,3 +1,4 @@
+from collections import OrderedDict
 from typing import Any, NoReturn
 
 
@@ -13,4 +14,4 @@ class Record(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())  # which torch.load(weights_only=True) can build

@@ -1,13 +1,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..likelihoods import Likelihood
 from ..predictions import Classification, Prediction
-from ..runtime import Configured
+from ..runtime import Configured, attributes_of, settings_of
+from ..runtime.fitted import encode
 from .density import FeatureDensity
 
 
@@ -60,7 +62,7 @@ class Score(Configured, ABC):
 
         bnn.calibrate(held_out, novelty=Distance())
 
-    Calibration fits a copy of it. Its tensors, numbers, strings and lists are in the model's `state_dict`.
+    Calibration fits a copy of it. That runs in eval mode, and all that it keeps is in the model's `state_dict`.
     """
 
     reads_channel_stats = False
@@ -79,6 +81,14 @@ class Score(Configured, ABC):
 
     def check(self, likelihood: Likelihood) -> None:
         """Raise if this score cannot read that likelihood's predictions."""
+
+    def get_extra_state(self) -> Tensor:
+        return encode(settings_of(self, private=True))
+
+    def pickled(self) -> dict[str, Any]:
+        """The attributes that only pickle can hold, such as an estimator from scikit-learn."""
+        settings = settings_of(self, private=True)
+        return {name: value for name, value in attributes_of(self, private=True).items() if name not in settings}
 
 
 def checked_score(novelty: Score, likelihood: Likelihood) -> Score:

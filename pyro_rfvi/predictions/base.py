@@ -77,7 +77,7 @@ class Prediction(ABC):
     def is_novel(self, rate: float = 0.05) -> Tensor:
         """Flag OOD inputs, (B,), at the threshold that flags the share `rate` of in-distribution ones."""
         threshold = self.novelty_threshold(rate)
-        return self.novelty > threshold
+        return ~(self.novelty <= threshold)  # NaN is flagged too
 
     def novelty_threshold(self, rate: float = 0.05) -> Tensor:
         """The `novelty` above which `is_novel(rate)` flags an input."""
@@ -156,6 +156,8 @@ class Prediction(ABC):
 
     def __getattr__(self, name: str) -> Any:
         """Which summaries exist depends on the likelihood, which a type checker cannot know."""
+        if hasattr(type(self), name):  # a summary that failed: let its own error through
+            return object.__getattribute__(self, name)
         raise AttributeError(
             f"A {type(self).__name__} has no {name!r}. Classes and labels have probs, label, entropy and sets, and "
             "values have mean, std, interval and quantile."

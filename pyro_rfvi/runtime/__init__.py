@@ -2,5 +2,5 @@
 
 from .fitted import Configured, Fitted
 from .modes import evaluating, exclusive, seeded
-from .parts import declares, public_attributes, settings_of
+from .parts import attributes_of, declares, settings_of
 from .precision import FullPrecision, converted, has_float64, in_float64, keeping_precision, moved_to

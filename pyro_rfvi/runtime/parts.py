@@ -5,6 +5,8 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+_MODULES_OWN = frozenset(vars(nn.Module()))
+
 
 def declares(part: object, capability: Literal["recordable", "stackable"]) -> bool:
     """Whether the part's own class sets this to True. A subclass may add any code, so it inherits neither.
@@ -15,14 +17,14 @@ def declares(part: object, capability: Literal["recordable", "stackable"]) -> bo
     return vars(type(part)).get(capability, False)
 
 
-def public_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its settings and the like: all but its weights, buffers, children and mode."""
-    return {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
+def attributes_of(module: nn.Module, private: bool = False) -> dict[str, Any]:
+    """Its settings and the like, and if asked the `private` ones: all but its weights, buffers, children and mode."""
+    return {name: v for name, v in vars(module).items() if name not in _MODULES_OWN and (private or name[0] != "_")}
 
 
-def settings_of(part: nn.Module) -> dict[str, Any]:
-    """The public attributes that JSON can hold: numbers, strings, None and sequences of them."""
-    values = {name: v.item() if isinstance(v, np.generic) else v for name, v in public_attributes(part).items()}
+def settings_of(part: nn.Module, private: bool = False) -> dict[str, Any]:
+    """The attributes that JSON can hold: numbers, strings, None and sequences of them."""
+    values = {name: v.item() if isinstance(v, np.generic) else v for name, v in attributes_of(part, private).items()}
     return {name: value for name, value in values.items() if _is_plain(value)}
 
 

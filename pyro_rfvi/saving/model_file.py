@@ -11,7 +11,7 @@ from ..data import InputSpec
 from ..data.images import Preprocessing
 from ..models import BNN, Ensemble, Predictor, format_1
 from ..novelty.base import Score, checked_score
-from ..runtime import public_attributes, settings_of
+from ..runtime import settings_of
 from . import backbones
 from .container import Format
 
@@ -31,8 +31,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             f"The model's preprocessing is {model.preprocessing!r}, and a file holds no code: "
             "set it to None before saving, and set it again after loading."
         )
-    score = model.calibration.novelty
-    if unsaved := sorted(public_attributes(score).keys() - settings_of(score).keys()):
+    if unsaved := sorted(model.calibration.novelty.pickled()):
         raise TypeError(f"A file cannot hold the novelty score's {unsaved[0]!r}: use tensors or numbers instead.")
     notes = {name: getattr(model, name) for name in (*_NOTES, "recipe")} | {"inputs": asdict(model.input_spec)}
     notes["preprocessing"] = model.preprocessing and asdict(model.preprocessing)
@@ -43,11 +42,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
         **notes,
         "arguments": {name: getattr(model, name) for name in ("num_features", "num_data", "weight_noise", "name")},
         "posterior": name_among(_POSTERIORS, model.posterior),
-        "likelihood": {
-            "type": name_among(_likelihoods(), model.likelihood),
-            "size": model.likelihood.num_functions,
-            "arguments": model.likelihood.config(),
-        },
+        "likelihood": _describe_likelihood(model.likelihood),
         "backbone": backbones.describe(model.backbone),
     }
 
@@ -101,6 +96,14 @@ def name_among(classes: dict[str, type], part: object) -> str:
             f"pyro_rfvi's {', '.join(classes)}. Keep the model's state_dict(), and load that into one that you build."
         )
     return name
+
+
+def _describe_likelihood(likelihood: likelihoods.Likelihood) -> dict[str, Any]:
+    name, size, arguments = name_among(_likelihoods(), likelihood), likelihood.num_functions, likelihood.config()
+    rebuilt = settings_of(_likelihoods()[name](size, **arguments)) | {"flat": likelihood.flat}
+    if lost := [key for key, value in settings_of(likelihood).items() if rebuilt.get(key, value) != value]:
+        raise TypeError(f"The file would lose the {name}'s {lost[0]!r}: return that argument from its config().")
+    return {"type": name, "size": size, "arguments": arguments}
 
 
 def _likelihoods() -> dict[str, type]:

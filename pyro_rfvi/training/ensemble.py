@@ -11,6 +11,7 @@ from torch import nn
 
 from ..data import Data
 from ..models import Ensemble
+from ..novelty import Joint
 from ..runtime import seeded
 from ..saving import PathLike
 from .folds import calibrate_on_folds, on_fold
@@ -73,6 +74,8 @@ def fit_ensemble(
         runs = (run.resume(folder(m)).run(progress=progress, callback=callback) for m, run in enumerate(runs))
     models, splits = zip(*((run.finish(calibrate=False), run.splits if folds else None) for run in runs), strict=True)
     ensemble = Ensemble(models)
+    for model in models:
+        model.calibration.choose(Joint())  # only the mixture's score is fitted, and has to be named to load it
     with seeded(seed, ensemble.device):  # a Dataset may draw random numbers
         if calibrate and folds:
             calibrate_on_folds(ensemble, splits, run.info.ordered)

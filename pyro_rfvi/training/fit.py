@@ -33,7 +33,8 @@ def fit(
 
     :param network: any network that ends in a Linear layer, or the name of a pretrained timm model.
     :param train: a DataLoader, a Dataset or an (x, y) pair.
-    :param method: "auto", a key of `recipes.RECIPES`, or a `Recipe`.
+    :param method: "auto", "map", "rfvi", "tfvi-isotropic", "tfvi-linearized", "tfvi-gp", "fseb", "fseb-vi",
+        "wvi-last-layer", or a `Recipe`.
     :param epochs: by default 20, or more on small data to reach 1,500 steps; 10, or 300 steps, if pretrained.
         "auto" then takes from half to four times that, for as long as the held-out NLL improves.
     :param validation: held-out data, or the share to split off by class. By default 10%, or up to 20% of few

@@ -184,6 +184,7 @@ class Trainer:
         """How far the run has come, as dicts and lists of plain values and of tensors, which are not copies."""
         tensors, kinds = module_state.collect(self.stepped)
         return {
+            "plan": {"seed": self.seed, "steps": self.num_steps},
             "model": {"epoch": self.epoch, "step": self.step, "tensors": tensors, "kinds": kinds},
             "priors": [prior.state_dict() for prior in self.stepped.priors] or None,
             "optimizer": self.optim.get_state(),
@@ -196,7 +197,12 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to the `state` of a run that was prepared alike. The recipe builds its priors from the loaded model."""
-        model = state["model"]
+        model, plan = state["model"], state.get("plan")  # a checkpoint of 0.1.0 has it in its fingerprint
+        if plan is not None and (plan["seed"], plan["steps"]) != (self.seed, self.num_steps):
+            raise ValueError(
+                f"The state is of a run with seed={plan['seed']} and {plan['steps']} steps, and this one has "
+                f"seed={self.seed} and {self.num_steps}: prepare it alike, or it trains on that run's held-out rows."
+            )
         if model["step"] < self.step:
             raise ValueError(f"This run is at step {self.step}, and cannot go back: prepare another.")
         self.epoch, self.step = model["epoch"], model["step"]

@@ -112,7 +112,7 @@ def test_predict_from_many_threads():
     expected = bnn.predict(x).probs
     with ThreadPoolExecutor(4) as pool:
         assert all(torch.equal(p.probs, expected) for p in pool.map(bnn.predict, [x] * 60))
-    assert all(layer.training for layer in bnn.modules())
+    assert all(layer.training for layer in backbone.modules())
 
 
 @pytest.mark.parametrize(
@@ -193,6 +193,13 @@ def test_the_recipe_is_read_only_and_its_error_names_the_arguments(write):
         exec(write, {"r": bnn.recipe})
     bnn.recipe["columns"].append("b")
     assert copy.deepcopy(bnn.recipe) == bnn.recipe == {"columns": ["a"]}
+
+
+def test_the_recipe_goes_into_a_users_checkpoint(tmp_path):
+    bnn = small_bnn()
+    bnn.add_to_recipe({"columns": ["a"]})
+    torch.save(bnn.recipe, tmp_path / "recipe.pt")
+    assert torch.load(tmp_path / "recipe.pt", weights_only=True) == {"columns": ["a"]}
 
 
 def test_the_channel_statistics_follow_a_backbone_that_is_swapped_for_a_copy(tmp_path):

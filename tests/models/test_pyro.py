@@ -146,7 +146,7 @@ def test_render_model():
 def test_help_shows_the_generative_model():
     bnn = small_bnn()
     assert "y           ~ likelihood(f)" in pydoc.render_doc(bnn.model)
-    assert "q(Ψ), as the distributions" in pydoc.render_doc(bnn.guide)
+    assert "what q(Ψ) gives" in pydoc.render_doc(bnn.guide)
 
 
 def test_the_backbone_runs_once():

@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
+from sklearn.ensemble import IsolationForest
 from torch import nn
 
 import pyro_rfvi as rfvi
@@ -17,11 +19,11 @@ class Distance(novelty.Score):
     """A user's own, which declares nothing beforehand."""
 
     def fit(self, p, data):
-        self.centre, self.unit = data.features.mean(0), data.features.std().item()
+        self.centre, self._unit = data.features.mean(0), data.features.std().item()
         return self(p)
 
     def forward(self, p):
-        return (p.features - self.centre).norm(dim=1) / self.unit
+        return (p.features - self.centre).norm(dim=1) / self._unit
 
 
 EXPORTED = [getattr(novelty, name) for name in novelty.__all__]
@@ -124,15 +126,58 @@ def test_constants_are_saved_with_the_tables(tmp_path):
         assert torch.equal(loaded.predict(2 * x).novelty, bnn.predict(2 * x).novelty)
 
 
+class Forest(novelty.Score):
+    """It holds an object that only pickle can keep, and a layer that must not be left training."""
+
+    def __init__(self):
+        super().__init__()
+        self._forest, self.dropout = IsolationForest(n_estimators=5, random_state=0), nn.Dropout()
+
+    def fit(self, p, data):
+        self._forest.fit(data.features.numpy())
+        return self(p)
+
+    def forward(self, p):
+        return -torch.tensor(self._forest.score_samples(self.dropout(p.features).numpy()))
+
+
+@pytest.mark.parametrize("fit", [rfvi.fit, partial(rfvi.fit_ensemble, members=2)])
+def test_a_state_dict_holds_all_that_a_score_keeps(fit, tmp_path):
+    network, (x, y), options = rfvi.networks.mlp(4, 3), blobs(), {"epochs": 2, "progress": False, "device": "cpu"}
+    model = fit(network, (x, y), novelty=Forest(), checkpoint=tmp_path, **options).train()
+    other = fit(network, (x, y), **options)
+    other.calibration.choose(Forest())
+    other.load_state_dict(pickle.loads(pickle.dumps(model.state_dict())))
+    assert torch.equal(other.predict(x).novelty, model.predict(x).novelty)
+    with pytest.raises(TypeError, match="cannot hold the novelty score's '_forest'"):
+        rfvi.save(model, tmp_path / "model")
+
+
+def test_a_score_that_fails_later_is_not_taken_for_in_distribution():
+    bnn, x, y = corners(60)
+    bnn.calibrate((x, y), novelty=Distance()).calibration.novelty._unit = torch.nan
+    assert bnn.predict(x).is_novel().all()
+    del bnn.calibration.novelty._unit
+    with pytest.raises(AttributeError, match="no attribute '_unit'"):
+        bnn.predict(x).is_novel()
+
+
+def test_load_names_what_is_wrong_with_a_score(tmp_path):
+    bnn = small_bnn().calibrate(blobs(), novelty=Distance())
+    bnn.calibration.novelty.late = nn.Linear(2, 2)
+    rfvi.save(bnn, tmp_path / "model")
+    with pytest.raises(TypeError, match="must be an instance"):
+        rfvi.load(tmp_path / "model", novelty=Distance)
+    with pytest.raises(ValueError, match="build its layers in __init__"):
+        rfvi.load(tmp_path / "model", novelty=Distance())
+
+
 def test_a_users_score_is_never_replaced_by_a_built_in_one_of_its_name(tmp_path):
     bnn = small_bnn().calibrate(blobs(), novelty=type("KNN", (Distance,), {})())
     rfvi.save(bnn, tmp_path / "model")
     for load in (lambda: rfvi.load(tmp_path / "model"), lambda: small_bnn().load_state_dict(bnn.state_dict())):
         with pytest.raises(ValueError, match="whose code is not saved"):
             load()
-    bnn.calibration.novelty.forest = object()
-    with pytest.raises(TypeError, match="cannot hold the novelty score's 'forest'"):
-        rfvi.save(bnn, tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,11 @@ CONTEXTS = {
 sampling_allowed = pytest.mark.filterwarnings("ignore:HeavyTailed's distribution has no analytic KL")
 
 
+def test_every_exported_prior_is_under_contract():
+    trajectory = walk(small_bnn(), *blobs(12))
+    assert {type(build(trajectory)).__name__ for build in PRIORS.values()} >= set(priors.__all__) - {"Prior"}
+
+
 @sampling_allowed
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", PRIORS)

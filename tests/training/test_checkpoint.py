@@ -365,6 +365,12 @@ def test_a_runs_state_dict_goes_through_torch_save(method, epoch, tmp_path):
         second.load_state_dict(state)
 
 
+@pytest.mark.parametrize("change", [{"seed": 77}, {"epochs": 9}])
+def test_a_run_refuses_the_state_of_another_split_or_length(change):
+    with pytest.raises(ValueError, match="prepare it alike"):
+        prepared(**change).load_state_dict(prepared().run(until=1).state_dict())
+
+
 def test_a_branch_has_a_checkpoint_of_its_own(tmp_path):
     def branch(**options):
         return prepared(method=Recipe("first", switch=0.6, snapshots=2)).run(until=3).branch(mine).resume(**options)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...data import Examples, Stream, inputs
 from ...models import BNN
-from ...runtime import distributed, public_attributes, seeded
+from ...runtime import attributes_of, distributed, seeded
 from ...saving import state
 from ...saving.container import to_json
 from ..info import FitInfo
@@ -85,7 +85,7 @@ def _structure(module: nn.Module, shapes: bool = True) -> list[Any]:
             type(part).__name__,
             {
                 name: f"{value:.3g}" if isinstance(value, float) else re.sub("0x[0-9a-f]+", "", str(value))
-                for name, value in public_attributes(part).items()
+                for name, value in attributes_of(part).items()
                 if isinstance(value, int | float | str | tuple)
             },
             [(w.shape, str(w.dtype), w.requires_grad) for w in part.parameters(recurse=False) if shapes],

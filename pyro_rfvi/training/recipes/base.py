@@ -73,5 +73,6 @@ class Recipe:
             "snapshots": self.snapshots,
             "posterior": type(bnn.posterior).__name__,
             "discriminant": self.discriminant,
+            "novelty": type(bnn.calibration.novelty).__name__,
             "priors": json.loads(json.dumps([prior.describe() for prior in bnn.priors])),
         }
